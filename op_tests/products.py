@@ -43,7 +43,9 @@ class Int4(NamedTuple):
         return (self.codes - self.zeros[:, self.g_idx]) * self.scales.astype(np.float64)[:, self.g_idx]
 
     def weight(self):
-        return al.Int4Weight.from_compressed_tensors(words(self.codes), self.scales, words(self.zeros.T).T, self.g_idx)
+        return al.Int4Weight.from_compressed_tensors(
+            words(self.codes), self.scales, words(self.zeros.T).T, self.g_idx, weight_shape=self.codes.shape
+        )
 
 
 def spread(scale, shape, block):

@@ -149,7 +149,7 @@ def test_quantised_weights_with_awkward_operands(backend, dtype, rng, layout):
     ("group", "scales"), [(0, np.float32), (128, np.float32), (64, np.float32), (32, np.float32), (32, np.uint8)]
 )
 def test_fp8_activations_as_rmsnorm_writes_them(backend, dtype, rng, flavour, group, scales):
-    for tokens, kind in (1, "fp8-tensor"), (5, "fp8-block"), (18, "fnuz-channel" if flavour == FNUZ else "fp8-channel"):
+    for tokens, kind in (1, "fp8-tensor"), (5, "fp8-block"), (16, "fnuz-channel" if flavour == FNUZ else "fp8-channel"):
         k = 640
         weight, exact = make(rng, kind, 35, k)
         x, scale = np.empty((tokens, k), flavour), np.empty((tokens, k // (group or k)), scales)
@@ -170,11 +170,12 @@ def test_every_fp8_code_is_exact(backend, dtype, flavour):
     data = np.zeros((256, 16), np.uint8)
     data[codes, codes * 7 % 16] = codes
     data, values, one = data.view(flavour), codes.view(flavour).astype(np.float32), np.ones(1, np.float32)
-    for tokens in (1, 8):
+    for tokens in (1, 8, 17):
         got = linear(backend, np.ones((tokens, 16), dtype), al.Fp8Weight(data, one), out_dtype="float32")
         np.testing.assert_array_equal(got, np.tile(values, (tokens, 1)))
-    got = linear(backend, data, al.Fp8Weight(np.ones((1, 16), FN), one), x_scale=one, out_dtype=dtype)
-    np.testing.assert_array_equal(got[:, 0].astype(np.float32), values)
+    for part in (np.s_[:], np.s_[:16], np.s_[120:136], np.s_[-16:]):
+        got = linear(backend, data[part], al.Fp8Weight(np.ones((1, 16), FN), one), x_scale=one, out_dtype=dtype)
+        np.testing.assert_array_equal(got[:, 0].astype(np.float32), values[part])
 
 
 @pytest.mark.parametrize("kind", ["dense", "fp8-block", "int4-128", "int4-64-order"])
@@ -258,7 +259,9 @@ W8, ONE = al.Fp8Weight(W.astype(FN), 1.0), np.ones(1, np.float32)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"x": X.astype(np.float32)}, TypeError, "x must have dtype float16 or bfloat16"),
+        ({"x": X.astype(np.float64)}, TypeError, "x must have dtype float16 or bfloat16 or float32"),
+        ({"x": X.astype(np.float32)}, TypeError, "weight must have dtype float32, as x has"),
+        ({"x": X.astype(np.float32), "weight": W8}, TypeError, "x must be float16 or bfloat16 for a quantised weight"),
         ({"x": [1.0]}, TypeError, "x must be an array, got list"),
         ({"x": X[:, :32]}, ValueError, r"x must have shape \(2, 64\), got \(2, 32\)"),
         ({"x": X[0, :1].reshape(())}, ValueError, "x must have at least one axis"),

@@ -76,9 +76,37 @@ def test_a_limit_odd_sizes_and_strided_operands(backend, dtype, rng):
         check(products.run(backend, al.moe, x, experts, ids, weights, limit=1.5).reshape(6, 35), expected)
 
 
-def test_more_slots_than_one_routing_takes(backend, dtype, rng):
-    experts, gate_up, down = layer(rng, "dense", 9, 8, 8, dtype)
-    x, ids, weights = inputs(rng, 70, 8, 9, 8, dtype)
+@pytest.mark.parametrize("kind", ["dense", "fp8-channel", "fp8-block", "int4-32", "int4-128", "int4-32-order"])
+def test_many_tokens_are_grouped_by_expert(backend, dtype, rng, kind):
+    """One expert has several batches and one has none, and NaN fills the workspace."""
+    cases = [(45, 80, 96, 4, 3)] if backend.small else [(150, 80, 96, 4, 3), (300, 272, 384, 7, 2), (70, 37, 51, 3, 2)]
+    for tokens, inner, hidden, count, top_k in cases:
+        experts, gate_up, down = layer(rng, kind, count, inner, hidden, dtype)
+        x, _, weights = inputs(rng, tokens, hidden, count, top_k, dtype)
+        ids = rng.choice([-1, 0, 0, 0, 0, *range(2, count + 1)], weights.shape)
+        out, workspace = Guarded(x), Guarded(np.full(experts.workspace_bytes(tokens, top_k), 255, np.uint8))
+        products.run(backend, al.moe, x, experts, ids, weights, limit=3, out=out.array, workspace=workspace.array)
+        check(out.array, reference.moe(x, gate_up, down, ids, weights, limit=3))
+        assert out.guards_intact() and workspace.guards_intact()
+
+
+@pytest.mark.parametrize("layout", ["transposed", "odd pitch"])
+def test_many_tokens_on_strided_experts(backend, dtype, rng, layout):
+    experts, gate_up, down = layer(rng, "dense", 2, 72, 40, dtype)
+    experts = experts.map(
+        lambda w: w.swapaxes(1, 2).copy().swapaxes(1, 2) if layout == "transposed" else Guarded(w, layout).array
+    )
+    x, ids, weights = inputs(rng, 20, 40, 2, 2, dtype)
+    got = products.run(backend, al.moe, Guarded(x, layout).array, experts, ids, weights)
+    check(got, reference.moe(x, gate_up, down, ids, weights))
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(16, 40), (4200, 8)])
+def test_more_slots_than_one_routing_takes(backend, dtype, rng, tokens, top_k):
+    if backend.small and tokens > 16:
+        pytest.skip("too slow to simulate")
+    experts, gate_up, down = layer(rng, "dense", top_k + 1, 8, 8, dtype)
+    x, ids, weights = inputs(rng, tokens, 8, top_k + 1, top_k, dtype)
     got = products.run(backend, al.moe, x, experts, ids, weights)
     check(got, reference.moe(x, gate_up, down, ids, weights))
     assert backend.small or got.tobytes() == products.run(backend, al.moe, x, experts, ids, weights).tobytes()
@@ -107,7 +135,7 @@ GOOD = {
 
 
 @pytest.mark.parametrize(("count", "inner"), [(0, 8), (2, 0)])
-@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3, 30])
 def test_empty_experts_whose_pointers_are_null_give_zeros(count, inner, tokens):
     torch = support.need_module("torch")
     x, gate_up, down = (
@@ -134,7 +162,7 @@ def test_no_tokens():
         ({"limit": 0}, ValueError, "limit must be positive or None"),
         ({"limit": float("nan")}, ValueError, "limit must be positive or None"),
         ({"out": GOOD["x"]}, ValueError, "out must not overlap x"),
-        ({"workspace": np.empty(64, np.uint8)}, ValueError, "workspace must be at least 2880 contiguous bytes"),
+        ({"workspace": np.empty(64, np.uint8)}, ValueError, "workspace must be at least 3744 contiguous bytes"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

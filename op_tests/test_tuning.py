@@ -17,7 +17,7 @@ from aiter_lite.jit.config import Config
 from aiter_lite.jit.recipe import Recipe
 from aiter_lite.reference import linear as reference
 from aiter_lite.tuner import rows
-from aiter_lite.tuner.sweep import Choice, Launch, Tile
+from aiter_lite.tuner.skinny_gemm import Choice, Launch, Tile, fit_rows
 
 DENSE = {"dtype": "bfloat16", "weight": "dense"}
 ROW = {"tile": Tile(0, 2, 8, 2, 2, 256)._asdict(), "launch": Launch(2, 2, 0)._asdict()}
@@ -50,7 +50,7 @@ def chosen(target, shape, variant=DENSE, case=0):
 
 @pytest.mark.parametrize("target", [*targets.TESTED_GFX, "gfx906", "sm_80", "sm_90", "sm_120"])
 def test_every_shape_has_a_row(target):
-    for variant in fresh_spec().variants():
+    for variant in (variant for variant in fresh_spec().variants() if variant["weight"] != "float32"):
         for case in (0, 2) if variant["weight"] == "int4" else (0,):
             assert chosen(target, (tuning.UNBOUNDED,) * 3, variant, case)
 
@@ -148,9 +148,9 @@ def test_the_tuner_finds_the_rule_behind_the_times(own_rows, tmp_path):
         return np.where([tile.tokens == best[0] for tile, _ in choices], 1.2 ** np.array(wrong) * outputs * k, math.inf)
 
     own_rows("gfx950", ROW | {"when": {"weight": ["dense"]}}, kept := ROW | {"when": {"weight": ["fp8"]}})
-    tuned = rows.tune("dense", choices, timer, 100, 20, "measured")
+    tuned = fit_rows("dense", choices, timer, 100, 20)
     assert tuned.score == 1 and len(tuned.held_out) == 40 and len(tuned.rows) == 8
-    rows.write(tmp_path / "gfx950.json", [tuned])
+    rows.write(tmp_path / "gfx950.json", "skinny_gemm", [tuned])
     assert json.loads((tmp_path / "gfx950.json").read_text())["modules"]["skinny_gemm"] == [*tuned.rows, kept]
     for shape in (1, 64, 64), (7, 3200, 9000), (8, 3201, 100), (500, 10**6, 10**6):
         row = chosen("gfx950", shape)
@@ -168,5 +168,6 @@ def test_tune_writes_rows_that_build_without_spills(device, tmp_path):
     report = json.loads(
         support.cli("tune", "--mode", "int4", "--held-out", 2, "--json", AITER_LITE_TUNING=tmp_path).stdout
     )
-    assert 0 < report["modes"]["int4"]["score"] <= 1 and Path(report["file"]).parent == tmp_path
-    support.cli("audit", "skinny_gemm", "--variant", "*-int4", AITER_LITE_TUNING=tmp_path)
+    assert all(0 < report["modules"][module]["int4"]["score"] <= 1 for module in ("skinny_gemm", "gemm"))
+    assert Path(report["file"]).parent == tmp_path
+    support.cli("audit", "skinny_gemm", "gemm", "--variant", "*-int4", AITER_LITE_TUNING=tmp_path)

@@ -32,7 +32,7 @@ MOE_MODES = ["moe-dense", "moe-fp8", "moe-int4"]
 
 def dense_peer(device: Device) -> Contender:
     def run(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: object = None) -> None:
-        if workspace is not None:
+        if x.shape[1] != weight.shape[1]:
             gate, up = x.chunk(2, dim=-1)
             x = torch.nn.functional.silu(gate) * up
         torch.mm(x, weight.T, out=out)

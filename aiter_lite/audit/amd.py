@@ -14,6 +14,7 @@ from elftools.elf.elffile import ELFFile
 from ..jit.targets import Target
 from . import tools
 from .kernel import Core, Kernel, count
+from .loop import MATRIX, matrix_loop
 from .tools import AuditError
 
 INSTRUCTIONS = {
@@ -22,7 +23,7 @@ INSTRUCTIONS = {
     "dpp": r"v_\w+_dpp\b",
     "ds_bpermute": r"ds_b?permute",
     "dot": r"v_(dual_)?dot",
-    "matrix": r"v_(s?mfma|s?wmma)",
+    "matrix": MATRIX,
     "divide": r"v_div_fixup",  # ends each IEEE division
     "cvt_fused": r"v_(fma|mad)_mix(lo|hi)",
     "cvt_bf16": r"v_cvt_(pk_|sr_|sr_pk_)?(bf16_f32|f32_bf16)",
@@ -123,6 +124,7 @@ def kernels(path: Path, target: Target, near: Sequence[str]) -> list[Kernel]:
                 occupancy=occupancy,
                 max_occupancy=core.max_waves,
                 instructions=count(INSTRUCTIONS, functions[kernel[".name"]]),
+                loop=loop._asdict() if (loop := matrix_loop(functions[kernel[".name"]])) else None,
             )
         )
     return found

@@ -18,6 +18,7 @@ class Kernel(NamedTuple):
     occupancy: int  # waves on a SIMD, or warps on a quarter of an SM
     max_occupancy: int
     instructions: dict[str, int]
+    loop: dict[str, int] | None = None  # the fields of loop.Loop, on AMD
 
     @property
     def faults(self) -> list[str]:

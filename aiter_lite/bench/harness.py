@@ -23,7 +23,7 @@ from .workload import Arrays, Operand, Workload
 
 ROTATE_BYTES = 300_000_000  # several times the last-level cache of a GPU or CPU
 MOST_SETS = 256  # so a workload under about 1 MB stays partly cached
-ROUNDS = 9
+ROUNDS = 10
 ROUND_SECONDS = 1e-3  # the least that one timing lasts
 
 Step = Callable[[], object]
@@ -175,7 +175,11 @@ def measure(workload: Workload, device: Device, peers: Sequence[Contender] = (),
         replay = contender.record(steps) if contender.record else _record(steps, device)
         replays.append((replay, math.ceil(ROUND_SECONDS / _seconds(replay, 1, device)), steps))
 
-    rounds = [[_seconds(replay, repeats, device) / calls for replay, repeats, _ in replays] for _ in range(ROUNDS)]
+    # A GPU at its power limit is slowed by what ran just before, so every other round goes backwards.
+    rounds = [
+        [_seconds(replay, repeats, device) / calls for replay, repeats, _ in replays[::step]][::step]
+        for step in (1, -1) * (ROUNDS // 2)
+    ]
     timings: dict[str, Timing] = {}
     for contender, samples in zip(contenders, zip(*rounds, strict=True), strict=True):
         low, median, high = statistics.quantiles(samples)

@@ -51,3 +51,4 @@ class Family(NamedTuple):
     sweep_shapes: Sequence[Shape]  # to plot: the first number varies along a line
     awkward_shapes: Sequence[Shape]  # for the self-test: between them they reach every kernel
     dtypes: Sequence[str]
+    optional_modes: Sequence[str] = ()  # that not every target or shape allows, so the self-test leaves them out

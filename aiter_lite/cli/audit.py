@@ -15,14 +15,16 @@ from ._options import config_option, json_option, modules_argument, targets_opti
 from ._output import print_json, print_table
 
 _RESOURCES = ("vgprs", "sgprs", "lds", "scratch", "spills")
+_LOOP = ("lds_reads", "exposed_reads", "operand_registers")
 
 
 def _print(target: Target, rows: Sequence[tuple[Recipe, Kernel]]) -> None:
     """Most kinds of instruction occur in few families, so those that no kernel holds get a line, not a column."""
     kinds = list(rows[0][1].instructions)
     used = [kind for kind in kinds if any(kernel.instructions[kind] for _, kernel in rows)]
+    looped = _LOOP if any(kernel.loop for _, kernel in rows) else ()
     print_table(
-        ["module", "variant", "kernel", *_RESOURCES, "waves", *used],
+        ["module", "variant", "kernel", *_RESOURCES, "waves", *used, *looped],
         (
             [
                 recipe.spec.name,
@@ -31,6 +33,7 @@ def _print(target: Target, rows: Sequence[tuple[Recipe, Kernel]]) -> None:
                 *(getattr(kernel, name) for name in _RESOURCES),
                 f"{kernel.occupancy}/{kernel.max_occupancy}",
                 *(kernel.instructions[kind] for kind in used),
+                *(kernel.loop and kernel.loop[name] for name in looped),
             ]
             for recipe, kernel in rows
         ),

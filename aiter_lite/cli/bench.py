@@ -26,7 +26,11 @@ def _parse_shapes(context: click.Context, parameter: click.Parameter, texts: Seq
 
 def _workloads(of: Family, patterns: Sequence[str], shapes: Sequence[Shape], dtypes: Sequence[str]) -> list[Workload]:
     """A mode and a shape that do not fit each other are left out, unless nothing is left."""
-    modes = [mode for mode in of.modes if any(fnmatch.fnmatchcase(mode, pattern) for pattern in patterns)]
+    modes = [
+        mode
+        for mode in (*of.modes, *of.optional_modes)
+        if any(fnmatch.fnmatchcase(mode, pattern) for pattern in patterns)
+    ]
     for dtype in set(dtypes) - set(of.dtypes):
         raise ValueError(f"unknown dtype {dtype!r}; {suggestion(dtype, of.dtypes)}")
     cases = list(itertools.product(modes if patterns else of.usual_modes, dtypes or ["bfloat16"], shapes))
@@ -64,18 +68,18 @@ def command(
             f"--target must name one target that this machine runs, got {', '.join(map(str, targets))}"
         )
     families = [family(spec.name) for spec in chosen_modules(modules, None)]
-    known = [mode for of in families for mode in of.modes]
+    known = [mode for of in families for mode in (*of.modes, *of.optional_modes)]
     for pattern in (pattern for pattern in patterns if not fnmatch.filter(known, pattern)):
         raise click.UsageError(f"no mode matches {pattern!r}; {suggestion(pattern, known)}")
     with usage_errors():
-        workloads = [
-            workload
+        workloads = {  # families may share some
+            str(workload): workload
             for of in families
             for workload in _workloads(
                 of, patterns, shapes or (of.sweep_shapes if sweep or plot else of.usual_shapes), dtypes
             )
-        ]
-    results = [harness.measure(workload, devices[0], cached=cached) for workload in workloads]
+        }
+    results = [harness.measure(workload, devices[0], cached=cached) for workload in workloads.values()]
     title = f"{targets[0]} on {devices[0]}"
     if as_json:
         print_json({"target": str(targets[0]), "cached": cached, "results": [result.as_json() for result in results]})

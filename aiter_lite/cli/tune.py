@@ -1,6 +1,5 @@
 """`aiter-lite tune`."""
 
-import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,16 +11,18 @@ from ..jit import tuning
 from ..jit.config import module_spec
 from ..jit.runtimes import runtime
 from ..jit.targets import Target
-from ..tuner import rows
-from ..tuner.sweep import MODULE, TABLES, Sweep
+from ..tuner import gemm, rows, skinny_gemm
 from ._options import json_option, targets_option
 from ._output import print_json, print_table
 
+TUNERS = {tuner.MODULE: tuner for tuner in (skinny_gemm, gemm)}
+MODES = list(dict.fromkeys(mode for tuner in TUNERS.values() for mode in tuner.MODES))
+
 
 @click.command()
-@click.argument("module", type=click.Choice([MODULE]), default=MODULE, metavar="[MODULE]")
+@click.argument("modules", type=click.Choice(list(TUNERS)), nargs=-1, metavar="[MODULE]...")
 @targets_option
-@click.option("--mode", "modes", multiple=True, type=click.Choice(list(TABLES)), help="The default is all.")
+@click.option("--mode", "modes", multiple=True, type=click.Choice(MODES), help="The default is all.")
 @click.option(
     "--output",
     envvar=tuning.VARIABLE,
@@ -32,9 +33,16 @@ from ._output import print_json, print_table
 @click.option("--held-out", default=10, type=click.IntRange(1), help="Shapes to score on, for each class of tokens.")
 @json_option
 def command(
-    module: str, targets: Sequence[Target], modes: Sequence[str], output: Path, held_out: int, as_json: bool
+    modules: Sequence[str], targets: Sequence[Target], modes: Sequence[str], output: Path, held_out: int, as_json: bool
 ) -> None:
     """Time every tile that does not spill on this machine's GPU, and write the launch rows that suit it."""
+    wanted = {
+        module: own
+        for module in modules or TUNERS
+        if (own := [mode for mode in TUNERS[module].MODES if mode in (modes or MODES)])
+    }
+    if not wanted:
+        raise click.UsageError(f"{' and '.join(modules)} has no mode {' or '.join(modes)}")
     target = targets[0]
     if len(targets) > 1 or target.kind not in ("gfx", "sm") or not (devices := devices_of(target)):
         raise click.UsageError(f"--target must name one GPU of this machine, got {', '.join(map(str, targets))}")
@@ -45,36 +53,46 @@ def command(
         raise click.BadParameter(str(error), param_hint="--output") from None
     if not os.access(output, os.W_OK):
         raise click.BadParameter(f"expected a writable folder, got {str(output)!r}", param_hint="--output")
-    if path.exists():
+    for module in TUNERS if path.exists() else ():
         tuning.read(str(path), module_spec(module), target)
 
-    sweep = Sweep(target, devices[0], list(dict.fromkeys(modes or TABLES)), "bfloat16")
     units = runtime(devices[0].kind).compute_units(devices[0].number)
-    tuned = []
-    for mode in sweep.tiles:
-        click.echo(f"aiter_lite: timing {len(sweep.choices(mode))} launches of {mode}", err=True)
-        timer = functools.partial(sweep.times, mode)
-        tuned.append(rows.tune(mode, sweep.choices(mode), timer, units, held_out, f"measured: {units} compute units"))
-        rows.write(path, tuned)
+    tuned: dict[str, list[rows.Tuned]] = {}
+    for module, own in wanted.items():
+        click.echo(f"aiter_lite: tuning {module} for {', '.join(own)}", err=True)
+        for each in TUNERS[module].tune(target, devices[0], own, units, held_out):
+            tuned.setdefault(module, []).append(each)
+            rows.write(path, module, [each])
 
     if as_json:
         tables = {
-            each.mode: {"rows": len(each.rows), "score": each.score, "held_out": [h._asdict() for h in each.held_out]}
-            for each in tuned
+            module: {
+                each.mode: {
+                    "rows": len(each.rows),
+                    "spilled_tiles": each.spilled,
+                    "score": each.score,
+                    "held_out": [h._asdict() for h in each.held_out],
+                }
+                for each in own
+            }
+            for module, own in tuned.items()
         }
-        print_json({"target": str(target), "file": str(path), "spilled_tiles": sweep.spilled, "modes": tables})
+        print_json({"target": str(target), "file": str(path), "modules": tables})
         return
     cells = [
         [
+            module,
             each.mode,
+            each.spilled,
             len(each.rows),
             len(each.held_out),
             f"{each.score:.1%}",
             f"{min(h.best / h.microseconds for h in each.held_out):.1%}",
         ]
-        for each in tuned
+        for module, own in tuned.items()
+        for each in own
     ]
     print_table(
-        ["mode", "rows", "held out", "of the best tile", "at worst"], cells, f"{target}: {sweep.spilled} tiles spill"
+        ["module", "mode", "tiles that spill", "rows", "held out", "of the best tile", "at worst"], cells, str(target)
     )
     click.echo(f"wrote {path}; ops and prewarm follow it when {tuning.VARIABLE}={output.resolve()}")

@@ -57,8 +57,11 @@ def _runtime(source: str) -> Snapshot:
 def _device_flags(target: Target, vendor: bool) -> tuple[str, ...]:
     flags: tuple[str, ...]
     if target.kind == "sm":
-        flags = (*_COMMON, "-x", "cu", f"-arch={target.arch}", "--expt-relaxed-constexpr")
-        return (*flags, "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", "-c") if vendor else (*flags, "-cubin")
+        flags = (*_COMMON, "-x", "cu", "--expt-relaxed-constexpr")
+        if vendor:
+            return (*flags, f"-arch={target.arch}", "-O2", "-Xcompiler=-fPIC,-fvisibility=hidden", "-c")
+        own = "a" * (target.arch == "sm_90")  # with Hopper's own instructions, which no later GPU has
+        return (*flags, f"-arch={target.arch}{own}", "-cubin")
     if target.kind == "gfx":
         flags = ("-x", "hip", f"--offload-arch={target.arch}", "-c")
         if vendor:

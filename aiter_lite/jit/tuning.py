@@ -51,8 +51,13 @@ class _Reader:
                 raise self.file.error(place, f"{key!r} is missing")
         return value
 
-    def member(self, place: str, value: Any, allowed: Sequence[Any]) -> Any:
-        if value not in allowed or type(value) is not type(allowed[0]):
+    def member(self, place: str, value: Any, allowed: Sequence[Any] | dict[str, int]) -> Any:
+        if isinstance(allowed, dict):
+            if type(value) is not int or not allowed["from"] <= value <= allowed["to"]:
+                raise self.file.error(
+                    place, "expected an integer from {from} to {to}".format(**allowed) + f", got {value!r}"
+                )
+        elif value not in allowed or type(value) is not type(allowed[0]):
             raise self.file.error(place, f"expected one of {', '.join(map(str, allowed))}, got {value!r}")
         return value
 
@@ -116,7 +121,8 @@ def files(spec: ModuleSpec, target: Target) -> list[str]:
 
 
 def reachable(spec: ModuleSpec, variant: Variant, target: Target) -> list[Row]:
-    """The first row that covers a shape wins, so a row whose largest shape an earlier one covers is left out."""
+    """The first row that covers a shape wins, so a row whose largest shape an earlier one covers is left out. Where
+    rows compete, only one with no limits hides others."""
     if "tuning" not in spec.entry or target.kind not in ("gfx", "sm", "sim"):
         return []
     if target not in spec.rows:
@@ -124,7 +130,8 @@ def reachable(spec: ModuleSpec, variant: Variant, target: Target) -> list[Row]:
     kept: list[Row] = []
     for row in spec.rows[target]:
         applies = all(variant[axis] in values for axis, values in row.when.items())
-        if applies and not any(earlier.covers(row.case, row.up_to) for earlier in kept):
+        largest = (UNBOUNDED,) * len(row.up_to) if spec.entry["tuning"].get("compete") else row.up_to
+        if applies and not any(earlier.covers(row.case, largest) for earlier in kept):
             kept.append(row)
     return kept
 

@@ -12,6 +12,7 @@ from .op import Op
 from .operands import (
     DTYPES,
     WHOLE,
+    Weight,
     broadcast_strides,
     check_apart,
     check_workspace,
@@ -23,6 +24,9 @@ from .operands import (
 from .plan import Call
 from .trace import Int, Sym
 from .weights import FP8, dtype_name, parts_of, shape_of
+
+FEW_TOKENS = 16  # more go to gemm
+SPLIT_BYTES = 36 << 20  # of partial sums: two of the largest tiles for each of an H100's compute units
 
 PARAMETERS = {
     "out": OUT,
@@ -68,6 +72,25 @@ def _x_scales(call: Call, x: Array, scale: Array | None) -> tuple[list[Int], int
     raise call.error("x_scale", f"have one column, or one for each 32, 64 or 128 of K = {k}", f"shape {scale.shape}")
 
 
+def _takes_gemm(tokens: Int, weight: Weight, prepares: bool, workspace: Array | None) -> bool:
+    """gemm cannot do without a workspace in which to prepare x. skinny_gemm can, and is slow on a transposed weight."""
+    if prepares and (not workspace or workspace.nbytes < _prepared_bytes(tokens, weight.shape[1])):
+        return False
+    return bool((tokens > FEW_TOKENS) | ((weight.data.strides[0] == 1) & (weight.data.strides[1] > 1)))
+
+
+def _prepared_bytes(tokens: Any, k: Any) -> Any:
+    return tokens * ((k + 7) // 8 * 16)
+
+
+def workspace_bytes(tokens: int, outputs: int, k: int, prepares: bool = False) -> int:
+    """What `linear` allocates. It `prepares` x for a SiLU, and for activation order."""
+    size: int = _prepared_bytes(tokens, k) if prepares else 0
+    if tokens > FEW_TOKENS:
+        size += min(SPLIT_BYTES, (tokens + 32) * min(SPLIT_BYTES // 256, 64 * (outputs + 128)))
+    return size
+
+
 def plan(
     call: Call,
     *,
@@ -84,13 +107,15 @@ def plan(
     **_: Any,
 ) -> None:
     """The tuner gives `spec`, with its candidates built in, and the `choice` among them."""
-    call.check_dtype(x, *DTYPES, *FP8)
+    call.check_dtype(x, *DTYPES, "float32", *FP8)
     if not x.shape:
         raise call.error("x", "have at least one axis", "a 0-d array")
-    if input_activation not in (None, "silu") or (input_activation and x.dtype in FP8):
+    if input_activation not in (None, "silu") or (input_activation and x.dtype not in DTYPES):
         raise call.error("input_activation", 'be None, or "silu" for a 16-bit x', repr(input_activation))
     if x.dtype in FP8 and call.arguments["weight"].dtype not in FP8:
         raise call.error("x", "be float16 or bfloat16 unless the weight is an Fp8Weight", x.dtype, TypeError)
+    if x.dtype == "float32" and call.arguments["weight_scale"]:
+        raise call.error("x", "be float16 or bfloat16 for a quantised weight", x.dtype, TypeError)
     weight = checked_weight(call, "weight", ("outputs", "K"), DTYPES[1] if x.dtype in FP8 else x.dtype)
     (outputs, k), leading = weight.shape, x.shape[:-1]
     call.check_shape(x, (*leading, 2 * k if input_activation else k))
@@ -118,10 +143,12 @@ def plan(
         (out_gate, gate_strides),
     ]
     for tokens, (out_at, x_at, scale_at, bias_at, gate_at), steps in token_runs(leading, operands):
+        many = _takes_gemm(tokens, weight, bool(input_activation or weight.order), workspace)
+        module = spec or module_spec("gemm" if many else "skinny_gemm")
         call.launch(
-            spec or module_spec("skinny_gemm"),
-            {"dtype": dtype, "weight": "w8a8" if x_scale else weight.kind},
-            "al_linear",
+            module,
+            {"dtype": dtype, "weight": "w8a8" if x_scale else "float32" if x.dtype == "float32" else weight.kind},
+            "al_gemm" if module.name == "gemm" else "al_linear",
             tokens=tokens,
             outputs=outputs,
             k=k,
@@ -158,13 +185,28 @@ _linear = Op("linear", plan, **PARAMETERS)
 _wv_split_k = Op("wvSplitK", plan, **PARAMETERS, cu_count=INT)
 
 
+_RESULT_DTYPES = (*DTYPES, "float32")
+
+
+def _new_workspace(op: Op, x: Any, data: Any, silu: bool, ordered: bool, stream: Any) -> Any:
+    """None if the call has no use for one."""
+    shape = shape_of(op.name, "x", x)
+    tokens = math.prod(shape[:-1])
+    if not shape or (tokens <= FEW_TOKENS and not silu and not ordered):
+        return None
+    size = workspace_bytes(
+        tokens, math.prod(shape_of(op.name, "weight", data)[:1]), shape[-1] // (1 + silu), silu or ordered
+    )
+    return op.empty(x, "x", stream, (size,), "uint8")
+
+
 def _new_out(op: Op, x: Any, data: Any, bias: Any, dtype: str | None, stream: Any) -> Any:
     """Whatever is wrong with the arguments is left for the planner to say."""
     shape = (*shape_of(op.name, "x", x)[:-1], *shape_of(op.name, "weight", data)[:1])
     own = dtype_name(getattr(x, "dtype", ""))
-    if own not in DTYPES:
+    if own not in _RESULT_DTYPES:
         own = "float16" if dtype_name(getattr(bias, "dtype", "")) == "float16" else "bfloat16"
-    return op.empty(x, "x", stream, shape, dtype if dtype in (*DTYPES, "float32") else own)
+    return op.empty(x, "x", stream, shape, dtype if dtype in _RESULT_DTYPES else own)
 
 
 def linear(
@@ -188,8 +230,8 @@ def linear(
     parts = parts_of(weight)
     dtype = None if out_dtype is None else dtype_name(out_dtype)
     result = _new_out(_linear, x, parts[0], bias, dtype, stream) if out is None else out
-    if workspace is None and (input_activation is not None or parts[2] is not None) and hasattr(x, "shape"):
-        workspace = _linear.empty(x, "x", stream, (math.prod(x.shape) * (1 if input_activation else 2),), "uint8")
+    if workspace is None:
+        workspace = _new_workspace(_linear, x, parts[0], input_activation is not None, parts[2] is not None, stream)
     _linear.call(stream, result, x, *parts, bias, x_scale, dtype, input_activation, out_gate, workspace)
     return result.array if type(result) is Fresh else result
 
@@ -197,5 +239,6 @@ def linear(
 def wvSplitK(weight: Any, x: Any, cu_count: int, bias: Any = None, *, out: Any = None, stream: Any = None) -> Any:
     """`linear` under the name and argument order of vLLM. `cu_count` has no effect: the launch rows size the grid."""
     result = _new_out(_wv_split_k, x, weight, bias, None, stream) if out is None else out
-    _wv_split_k.call(stream, result, x, weight, None, None, 0, 0, bias, None, None, None, None, None, cu_count)
+    workspace = _new_workspace(_wv_split_k, x, weight, False, False, stream)
+    _wv_split_k.call(stream, result, x, weight, None, None, 0, 0, bias, None, None, None, None, workspace, cu_count)
     return result.array if type(result) is Fresh else result

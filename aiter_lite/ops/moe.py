@@ -6,11 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..jit.config import module_spec
+from ..jit.config import ModuleSpec, module_spec
 from . import int4
 from .arguments import FLOAT, IN, OPTION, OUT
 from .array import Array
 from .host import Host, from_host, to_host
+from .linear import FEW_TOKENS
 from .op import Op
 from .operands import DTYPES, check_apart, check_workspace, checked_weight, layout, token_runs, weight_parameters
 from .plan import Call
@@ -18,13 +19,13 @@ from .trace import Real, Sym
 from .weights import Fp8Weight, Int4Weight, dtype_name, parts_of, shape_of
 
 MOST_SLOTS = 512  # AL_MOE_MOST_SLOTS
+MOST_GEMM_SLOTS = 32768  # AL_GEMM_MOE_MOST_SLOTS
 
 
-def workspace_bytes(slots: Any, hidden: Any, inner: Any) -> Any:
+def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
     """Of integers, or of a planner's traced ones."""
-    return (slots.min(MOST_SLOTS) if isinstance(slots, Sym) else min(slots, MOST_SLOTS)) * (
-        160 + 6 * hidden + 4 * inner
-    )
+    most = slots.min(MOST_GEMM_SLOTS) if isinstance(slots, Sym) else min(slots, MOST_GEMM_SLOTS)
+    return most * (256 + 6 * hidden + 4 * inner) + 16 * count + 256
 
 
 def _format(weight: Any) -> str:
@@ -118,7 +119,7 @@ class Experts:
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """What `moe` needs, if it is given a workspace."""
-        size: int = workspace_bytes(tokens * top_k, self.hidden, self.inner)
+        size: int = workspace_bytes(tokens * top_k, self.hidden, self.inner, self.count)
         return size
 
 
@@ -132,6 +133,7 @@ def _plan(
     activation: str | None,
     limit: Real,
     workspace: Array,
+    spec: ModuleSpec | None = None,
     **_: Any,
 ) -> None:
     call.check_dtype(x, *DTYPES)
@@ -155,7 +157,7 @@ def _plan(
     if not (limit.bits > 0) & (limit.bits <= 0x7FF << 52):
         raise call.error("limit", "be positive or None", limit.value)
     check_apart(call, [out, workspace])
-    check_workspace(call, workspace, workspace_bytes(top_k * math.prod(leading), hidden, inner))
+    check_workspace(call, workspace, workspace_bytes(top_k * math.prod(leading), hidden, inner, count))
 
     operands = [(array, array.strides) for array in (out, x, topk_ids, topk_weights)]
     for tokens, (out_at, x_at, ids_at, weights_at), steps in token_runs(leading, operands):
@@ -164,10 +166,13 @@ def _plan(
             for name, weight in (("gate_up", up), ("down", down))
             for suffix, value in zip(("", "_scale", "_order", "_layout"), weight[2:], strict=True)
         }
+        slots = tokens * top_k
+        many = (tokens > FEW_TOKENS) & ((slots > MOST_SLOTS) | (slots > 8 * count))
+        module = spec or module_spec("gemm" if many else "skinny_gemm")
         call.launch(
-            module_spec("skinny_gemm"),
+            module,
             {"dtype": x.dtype, "weight": up.kind},
-            "al_moe",
+            "al_gemm_moe" if module.name == "gemm" else "al_moe",
             tokens=tokens,
             hidden=hidden,
             inner=inner,

@@ -9,6 +9,8 @@ Host = np.ndarray[Any, Any]
 
 # Of the sum of the products' magnitudes. Matrix instructions truncate, and int4 codes are summed with an offset.
 SUM_ERROR = 2.0**-19
+# Hopper's instruction for fp8 on both sides keeps about 14 bits, within each 128 columns. cuBLAS uses it too.
+HOPPER_FP8_SUM_ERROR = 2.0**-11
 
 
 class Expected(NamedTuple):
@@ -50,9 +52,9 @@ def _silu(x: Host) -> Expected:
     return Expected(exact, np.abs(exact) * (4e-7 + 1e-7 * np.abs(x)) + 1e-35)
 
 
-def _product(x: Expected, weight: Host) -> Expected:
+def _product(x: Expected, weight: Host, sum_error: float = SUM_ERROR) -> Expected:
     weight = weight.astype(np.float64)
-    return Expected(x.exact @ weight.T, (x.slack + SUM_ERROR * np.abs(x.exact)) @ np.abs(weight.T))
+    return Expected(x.exact @ weight.T, (x.slack + sum_error * np.abs(x.exact)) @ np.abs(weight.T))
 
 
 def linear(
@@ -63,6 +65,7 @@ def linear(
     silu: bool = False,
     gate: Host | None = None,
     out_dtype: Any = None,
+    sum_error: float = SUM_ERROR,
 ) -> Expected:
     """`gate` broadcasts against the result, which is rounded to `out_dtype` before it is multiplied."""
     with np.errstate(all="ignore"):
@@ -71,7 +74,7 @@ def linear(
             first, up = np.split(value.exact, 2, axis=-1)
             activated = _rounded(_silu(first), x.dtype)
             value = _rounded(Expected(activated.exact * up, activated.slack * np.abs(up)), x.dtype)
-        value = _product(value, weight)
+        value = _product(value, weight, sum_error)
         if bias is not None:
             value = value._replace(exact=value.exact + bias.astype(np.float64))
         value = value._replace(slack=value.slack + 2.0**-24 * np.abs(value.exact))

@@ -1,1 +1,1 @@
-"""`aiter-lite tune`: `sweep` times launch choices on the GPU present, and `fit` turns the times into launch rows."""
+"""`aiter-lite tune`. A module named after each family times its candidates on the GPU present, and makes launch rows."""

@@ -61,6 +61,11 @@ al_status al::launch_untyped(KernelHandle& kernel, const Grid& grid, al_stream, 
   return AL_OK;
 }
 
+al_status al::compute_units(int* count) {
+  *count = omp.parallel ? omp.max_threads() : 1;
+  return AL_OK;
+}
+
 void al_bind_runtime(void*) {}
 al_status al_enter_device(int, int*) { return AL_OK; }
 void al_leave_device(int) {}

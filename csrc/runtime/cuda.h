@@ -13,6 +13,8 @@ struct Runtime {
     unsigned attribute_count;
   };
   static constexpr int kClusterDimension = 4, kProgrammaticStreamSerialization = 6;
+  static constexpr const char* kGetAttribute = "cuDeviceGetAttribute";
+  static constexpr int kComputeUnits = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 
   int (*get_device)(int*);
   int (*get_context)(void**);

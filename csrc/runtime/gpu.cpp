@@ -106,6 +106,20 @@ al_status al::launch_untyped(KernelHandle& kernel, const Grid& grid, al_stream s
   return runtime.reported(runtime.launch(function, grid, stream, arguments));
 }
 
+void* al::runtime_function(const char* name) { return dlsym(library, name); }
+
+al_status al::compute_units(int* count) {
+  static int known[kMaxDevices];
+  int device;
+  if (const al_status status = current_device(&device)) return status;
+  if ((*count = __atomic_load_n(&known[device], __ATOMIC_RELAXED))) return AL_OK;
+  int (*get_attribute)(int* value, int attribute, int device);
+  if (!find(Runtime::kGetAttribute, get_attribute)) return AL_NO_RUNTIME;
+  if (const al_status status = runtime.reported(get_attribute(count, Runtime::kComputeUnits, device))) return status;
+  __atomic_store_n(&known[device], *count, __ATOMIC_RELAXED);
+  return AL_OK;
+}
+
 void al_bind_runtime(void* handle) { library = handle; }
 
 al_status al_enter_device(int device, int* saved) {

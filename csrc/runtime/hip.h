@@ -2,6 +2,9 @@
 #pragma once
 
 struct Runtime {
+  static constexpr const char* kGetAttribute = "hipDeviceGetAttribute";
+  static constexpr int kComputeUnits = 63;  // hipDeviceAttributeMultiprocessorCount
+
   int (*get_device)(int*);
   int (*set_device)(int);
   int (*load_data)(void** module, const void* image);

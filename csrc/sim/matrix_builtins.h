@@ -2,7 +2,7 @@
 // double precision and rounded once; the hardware's order and rounding are not documented.
 #pragma once
 
-#include "machine.h"
+#include "math_builtins.h"
 
 #pragma GCC diagnostic ignored "-Wpsabi"  // kernels are built for the same ISA as this file
 
@@ -22,15 +22,31 @@ float dot2(Pair a, Pair b, float c, bool clamp) {
   return double(value_of(a[0])) * value_of(b[0]) + double(value_of(a[1])) * value_of(b[1]) + c;
 }
 
+// These widen a lane's operand, and return how many elements it has.
+template <class Halves>
+int widen(const Halves& operand, float* to) {
+  for (unsigned e = 0; e < sizeof operand / 2; ++e) to[e] = value_of(operand[e]);
+  return sizeof operand / 2;
+}
+
+inline int widen(Single operand, float* to) { return *to = operand, 1; }
+
+inline int widen(Codes codes, float* to) {
+  for (int e = 0; e < 8; ++e) to[e] = from_fp8(codes >> 8 * e & 255);
+  return 8;
+}
+
+inline int widen(Codes2 codes, float* to) { return widen(__builtin_bit_cast(Codes, codes), to); }
+
 // Lane l holds row l % 16 of A and column l % 16 of B and D. A and B order the depth alike, so that order is left out.
 template <class Operand, class Floats>
 void multiply(const char* name, const Operand& a, const Operand& b, Floats& sums, bool modified = false) {
-  constexpr int kElements = sizeof a / 2, kSums = sizeof sums / 4;
+  constexpr int kSums = sizeof sums / 4;
   Lane& own = *session.lane;
   const int n = own.index % kWaveLanes, group = n / 16;
   const Lane* const wave = &own - n;
   if (modified) fail("the simulator has no %s with modifiers", name);
-  for (int e = 0; e < kElements; ++e) own.operands[0][e] = value_of(a[e]), own.operands[1][e] = value_of(b[e]);
+  const int elements = (widen(a, own.operands[0]), widen(b, own.operands[1]));
   u32 unused;
   if (!exchange(name, 0, 0, (n + 1) % kWaveLanes, unused)) fail("%s needs every lane of the wave", name);
   if (AL_GFX == 11 && memcmp(own.operands, wave[n % 16].operands, sizeof own.operands)) {
@@ -41,7 +57,7 @@ void multiply(const char* name, const Operand& a, const Operand& b, Floats& sums
     double sum = sums[s];
     for (int first = 0; first < (AL_GFX == 11 ? 16 : kWaveLanes); first += 16) {
       const float *left = wave[first + row].operands[0], *right = wave[first + n % 16].operands[1];
-      for (int e = 0; e < kElements; ++e) sum += double(left[e]) * right[e];
+      for (int e = 0; e < elements; ++e) sum += double(left[e]) * right[e];
     }
     sums[s] = sum;
   }
@@ -64,6 +80,8 @@ float __builtin_amdgcn_fdot2_f32_bf16(Shorts2 a, Shorts2 b, float c, bool clamp)
 #if AL_GFX == 9
 AL_DEFINE(AL_SIM_MFMA, 16x16x16f16, Halves4, cbsz || abid || blgp)
 AL_DEFINE(AL_SIM_MFMA, 16x16x16bf16_1k, Shorts4, cbsz || abid || blgp)
+AL_DEFINE(AL_SIM_MFMA, 16x16x4f32, Single, cbsz || abid || blgp)
+AL_DEFINE(AL_SIM_MFMA, 16x16x32_fp8_fp8, Codes, cbsz || abid || blgp)
 AL_DEFINE(AL_SIM_MFMA, 16x16x32_f16, Halves8, cbsz || abid || blgp)
 AL_DEFINE(AL_SIM_MFMA, 16x16x32_bf16, Shorts8, cbsz || abid || blgp)
 #elif AL_GFX_ID >= 0x1250
@@ -72,6 +90,7 @@ AL_DEFINE(AL_SIM_WMMA32, 16x16x32_bf16, Shorts16, negate_a || negate_b || c_mode
 #elif AL_GFX == 12
 AL_DEFINE(AL_SIM_WMMA, 16x16x16_f16_w32_gfx12, Halves8, false)
 AL_DEFINE(AL_SIM_WMMA, 16x16x16_bf16_w32_gfx12, Shorts8, false)
+AL_DEFINE(AL_SIM_WMMA, 16x16x16_fp8_fp8_w32_gfx12, Codes2, false)
 #elif AL_GFX == 11
 AL_DEFINE(AL_SIM_WMMA, 16x16x16_f16_w32, Halves16, false)
 AL_DEFINE(AL_SIM_WMMA, 16x16x16_bf16_w32, Shorts16, false)

@@ -75,6 +75,12 @@ al_status al::launch_untyped(KernelHandle& kernel, const Grid& grid, al_stream, 
   return session.fault[0] ? kFault : AL_OK;
 }
 
+// Few, so that small problems take several rounds of blocks.
+al_status al::compute_units(int* count) {
+  *count = 5;
+  return AL_OK;
+}
+
 // A plan calls these around a module's function. The second reports a fault even if the launcher has dropped it.
 #pragma GCC visibility push(default)
 extern "C" void al_sim_begin(u64 seed, i64 max_steps, const i64* arrays) {

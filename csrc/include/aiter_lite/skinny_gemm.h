@@ -1,36 +1,12 @@
-/* The C ABI of the skinny_gemm module. T is the variant's dtype, and its `weight` axis gives the operands:
- *
- *   dense   weights of T, and x of T
- *   fp8     fp8 weights with scales, and x of T
- *   w8a8    fp8 weights and fp8 x, both with scales
- *   int4    packed 4-bit weights (docs/linear.md has the layout), and x of T
- *
- * Arrays of int64_t are on the host. Strides count elements, and may be zero or negative. No output may overlap an
- * input, but that `out` may be `bias`. */
+/* The C ABI of the skinny_gemm module. products.h describes the operands. */
 #ifndef AITER_LITE_SKINNY_GEMM_H
 #define AITER_LITE_SKINNY_GEMM_H
 
-#include <aiter_lite/abi.h>
+#include <aiter_lite/products.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-/* A layout describes a matrix, or one for each expert, and its scales. Element [r, c] has the scale
- * [r >> row shift, c >> column shift]. A scale is fp32, but for AL_LAYOUT_E8M0. */
-enum {
-  AL_LAYOUT_EXPERT_STRIDE,
-  AL_LAYOUT_ROW_STRIDE,
-  AL_LAYOUT_COLUMN_STRIDE,
-  AL_LAYOUT_SCALE_EXPERT_STRIDE,
-  AL_LAYOUT_SCALE_ROW_STRIDE,
-  AL_LAYOUT_SCALE_COLUMN_STRIDE,
-  AL_LAYOUT_SCALE_ROW_SHIFT,    /* 0 to 31 */
-  AL_LAYOUT_SCALE_COLUMN_SHIFT, /* 5 to 31; from 7 for fp8 weights */
-  AL_LAYOUT_FNUZ,               /* fp8 codes are e4m3fnuz rather than e4m3fn */
-  AL_LAYOUT_E8M0,               /* for x only: its scales are powers of two in one byte */
-  AL_LAYOUT_FIELDS
-};
 
 /* out[tokens, outputs] = x[tokens, k] . weight[outputs, k]^T + bias, summed in fp32 and rounded once.
  *
@@ -50,13 +26,14 @@ al_status al_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, const
 enum { AL_MOE_MOST_SLOTS = 512 };
 
 /* out[t] = the sum over j of weights[t, j] * down[e] . (silu(min(gate[e] . x[t], limit)) * clamp(up[e] . x[t], limit))
- * where e = ids[t, j]. An id that names no expert adds nothing. Not for w8a8.
+ * where e = ids[t, j]. An id that names no expert adds nothing. Only for an x of T.
  *
  * gate_up     [experts, 2 * inner, hidden], the gate's rows first
  * down        [experts, hidden, inner]
  * *_order     null, or contiguous, with a row for each expert
  * top_k       at most AL_MOE_MOST_SLOTS
- * workspace   16-byte aligned, of min(tokens * top_k, AL_MOE_MOST_SLOTS) * (160 + 6 * hidden + 4 * inner) bytes */
+ * workspace   16-byte aligned, of min(tokens * top_k, AL_MOE_MOST_SLOTS) * (256 + 6 * hidden + 4 * inner) bytes,
+ *             and 16 * experts + 256 more */
 al_status al_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts, int64_t top_k, void* out,
                  const int64_t* out_strides, const void* x, const int64_t* x_layout, const void* gate_up,
                  const void* gate_up_scale, const int64_t* gate_up_layout, const int32_t* gate_up_order,

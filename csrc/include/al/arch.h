@@ -4,7 +4,7 @@
 //   Vec<T, N>                                   N values with [] and element-wise + - *
 //   thread_x, thread_y, block_x, block_y        this lane's place in the launch
 //   threads_x, threads_y                        the size of its block
-//   barrier, wave_reduce                        see reduce.h
+//   barrier, shared_barrier, wave_reduce        see reduce.h
 //   rsqrt, exp2, prefetch, wait_for_inputs, settled
 //   arch::peak, arch::magnitude, arch::leading_zeros, arch::from_lane, and on a GPU arch::reciprocal, arch::exp2
 //   arch::widen, arch::narrow                   between fp32 and the 16-bit types; see convert.h
@@ -17,6 +17,11 @@
 #else
 #define AL_INLINE __attribute__((always_inline))
 #endif
+
+// A loop that is unrolled, so that its index may name a register.
+#define AL_EACH(index, count) \
+  AL_UNROLL                   \
+  for (int index = 0; index < (count); ++index)
 
 #if defined(AL_GFX)
 #include <al/arch/amd.h>

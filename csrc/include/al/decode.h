@@ -89,22 +89,50 @@ AL_DEVICE u32 halved_as_fnuz(u32 codes) {
   return ((magnitude | (codes & (magnitude + 0x7f7f7f7f) & 0x80808080)) & ~(nan - (nan >> 7))) | nan;
 }
 
-// 16 + each nibble of a word, in the order 0, 4, 1, 5, 2, 6, 3, 7. The nibbles become the tops of mantissas.
+// A nibble becomes 16 + its value as the top of a mantissa: this far from the lowest bit, beside these bits.
+template <class T>
+constexpr int kNibblePlace = kSame<T, f16> ? 6 : 3;
+template <class T>
+constexpr u32 kSixteens = kSame<T, f16> ? 0x4c004c00 : 0x41804180;
+
+// A pair of them, from the nibbles that are in that place.
+template <class T>
+AL_DEVICE u32 placed_nibbles(u32 word) {
+  constexpr u32 kMask = 0x000f000fu << kNibblePlace<T>;
+#ifdef AL_SM  // nvcc would take two instructions, to keep both constants immediate
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(kMask), "n"(kSixteens<T>));
+  return word;
+#else
+  return (word & kMask) | kSixteens<T>;
+#endif
+}
+
+// 16 + each nibble of a word, in the order 0, 4, 1, 5, 2, 6, 3, 7.
 template <class T>
 AL_DEVICE Pack<T, 8> unpack_nibbles(u32 word) {
-  constexpr int kPlace = kSame<T, f16> ? 6 : 3;
-  constexpr u32 kMask = 0x000f000fu << kPlace, kSixteens = kSame<T, f16> ? 0x4c004c00 : 0x41804180;
+  constexpr int kPlace = kNibblePlace<T>;
   Vec<u32, 4> pairs;
-  AL_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    const u32 moved = 4 * i < kPlace ? word << (kPlace - 4 * i) % 32u : word >> (4 * i - kPlace) % 32u;
-#ifdef AL_SM  // nvcc would take two instructions, to keep both constants immediate
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(pairs[i]) : "r"(moved), "n"(kMask), "n"(kSixteens));
-#else
-    pairs[i] = (moved & kMask) | kSixteens;
-#endif
+  AL_EACH (i, 4) {
+    pairs[i] = placed_nibbles<T>(4 * i < kPlace ? word << (kPlace - 4 * i) % 32u : word >> (4 * i - kPlace) % 32u);
   }
   return bit_cast<Pack<T, 8>>(pairs);
+}
+
+// a - b for pairs of T, where T holds the difference exactly.
+template <class T>
+AL_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+#ifdef AL_SM
+  if constexpr (kSame<T, f16>) {
+    asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(a) : "r"(b), "r"(0xbf80bf80));
+  }
+  return a;
+#else
+  if constexpr (kSame<T, f16>) return bit_cast<u32>(bit_cast<Vec<_Float16, 2>>(a) - bit_cast<Vec<_Float16, 2>>(b));
+  const auto difference = widen(bit_cast<Pack<T, 2>>(a)) - widen(bit_cast<Pack<T, 2>>(b));
+  return exact_pair<T>(difference[0], difference[1]);
+#endif
 }
 
 #endif

@@ -12,6 +12,21 @@
 #include <al/memory.h>
 #include <al/reduce.h>
 
+namespace al {
+
+// A kernel's parameters, to be read afresh. AMD's compiler reads each once, and runs out of scalar registers to keep
+// many in.
+template <class Params>
+AL_DEVICE const Params& reread(const Params& p) {
+  u32 zero = 0;
+#if defined(AL_GFX) && !defined(AL_SIM)
+  asm volatile("" : "+s"(zero));
+#endif
+  return (&p)[zero];
+}
+
+}  // namespace al
+
 #define AL_DECLARE_KERNEL(name, Params, threads) \
   using al_params_##name = Params;               \
   inline constexpr int al_threads_##name = threads

@@ -54,6 +54,12 @@ struct Kernel {
   KernelHandle handle;
 };
 
+// How many blocks of the largest size the current device runs at once: its CUs, WGPs or SMs, or the CPU's threads.
+al_status compute_units(int* count);
+
+// A function of the GPU runtime that the process holds, or null.
+void* runtime_function(const char* name);
+
 al_status launch_untyped(KernelHandle& kernel, const Grid& grid, al_stream stream, const void* params);
 
 // Queues a kernel on the current device. An empty grid does nothing.

@@ -10,12 +10,15 @@
 //   kDepthLanes, depth_lane()    it holds part depth_lane() of each of those rows, cut into kDepthLanes equal parts
 //   kLaneSums, sum_column(e)     its sums.at[i][e] is the element [row(i), sum_column(e)] of the result
 //   multiply(sums, a, b)         every lane of the wave must call it
+//   multiply_fp8(sums, a, b)     likewise, where kMatrixFp8: the operands' bytes are twice as many codes of kNativeFp8
 //
 // Two lanes may hold the same part of an operand, but each sum has one lane. Only the sum over the depth matters, so a
 // kernel may fill A and B in any order of depth that they share. A block's rows must be whole waves.
 #pragma once
 
 #include <al/dot.h>
+#include <al/formats.h>
+#include <al/memory.h>
 
 namespace al::matrix {
 
@@ -36,6 +39,13 @@ struct SumsOf {
 
 }  // namespace al::matrix
 
+#if !AL_MATRIX_FP8
+namespace al::matrix {
+template <class Sums, class A, class B>
+void multiply_fp8(Sums&, const A&, const B&);
+}
+#endif
+
 #if defined(AL_GFX)
 #include <al/arch/amd_matrix.h>
 #elif defined(AL_SM)
@@ -53,5 +63,54 @@ using A = Operand<T, kLaneRows, kLanePacks>;
 template <class T>
 using B = Operand<T, kLaneColumns, kLanePacks>;
 using Sums = SumsOf<kLaneRows, kLaneSums>;
+
+// Fills A or B from shared memory. at(row, pack) is the address of 8 elements. Operands read so share an order of
+// depth.
+template <bool IsA, class T, int Count, class Address>
+AL_DEVICE void read(Operand<T, Count, kLanePacks>& operand, Address at) {
+#ifdef AL_SM
+  read_matrices(operand, at);
+#else
+  AL_EACH (i, Count)
+    AL_EACH (pack, kLanePacks) {
+      operand.at[i][pack] =
+          load<8>(static_cast<const T*>(at(IsA ? row(i) : column(i), depth_lane() * kLanePacks + pack)));
+    }
+#endif
+}
+
+// Keeps AMD's compiler from moving any instruction past this point.
+AL_DEVICE void keep_order() {
+#if defined(AL_GFX) && !defined(AL_SIM)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// The tile for fp32 on a GPU, in full precision. A lane holds one element of each operand. It is MFMA on CDNA, and
+// elsewhere one multiply-add in each lane.
+namespace single {
+
+#if AL_MFMA
+constexpr int kRows = 16, kColumns = 16, kDepth = 4;
+#else
+constexpr int kRows = min(kWave, 8), kColumns = kWave / kRows, kDepth = 1;
+#endif
+constexpr int kLaneSums = kRows * kColumns / kWave;
+using Sums = SumsOf<1, kLaneSums>;
+
+AL_DEVICE int row(int) { return lane() % kRows; }
+AL_DEVICE int column(int) { return kDepth > 1 ? lane() % kColumns : lane() / kRows; }
+AL_DEVICE int depth_lane() { return kDepth > 1 ? lane() / kRows : 0; }
+AL_DEVICE int sum_column(int e) { return lane() / kRows * kLaneSums + e; }
+
+AL_DEVICE void multiply(Sums& sums, float a, float b) {
+#if AL_MFMA
+  sums = bit_cast<Sums>(__builtin_amdgcn_mfma_f32_16x16x4f32(b, a, bit_cast<Vec<float, 4>>(sums), 0, 0, 0));
+#else
+  sums.at[0][0] += a * b;
+#endif
+}
+
+}  // namespace single
 
 }  // namespace al::matrix

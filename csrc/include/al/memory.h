@@ -25,6 +25,30 @@ AL_DEVICE Vec<u32, 4> load_once(const void* from) {
 #endif
 }
 
+// Whether 16 bytes can go from device memory to shared memory in the background, with no register between.
+#ifdef AL_SM
+constexpr bool kCopiesToShared = true;
+
+// Unless `wanted`, it reads nothing and writes zeros.
+AL_DEVICE void copy_to_shared(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(16 * wanted)
+               : "memory");
+}
+
+// Closes a batch of this thread's copies, and waits for all but its last `Pending` batches.
+template <int Pending>
+AL_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+#else
+constexpr bool kCopiesToShared = false;
+template <class T>
+void copy_to_shared(T* to, const void* from, bool wanted);
+template <int Pending>
+AL_DEVICE void wait_for_copies() {}
+#endif
+
 // Keeps the compiler from putting off the loads above to save registers. Every lane of the wave must call it.
 AL_DEVICE void issue_loads() {
 #if defined(AL_SM)
@@ -78,6 +102,28 @@ AL_DEVICE void scatter(T* to, i64 step, int count, Pack<T, N> pack) {
     if (i < count) *to = elements.at[i];
   }
 #endif
+}
+
+// Whether load and store would do what gather and scatter do.
+template <int N, class T>
+AL_DEVICE bool is_whole_pack(const T* at, i64 step, int count) {
+  return step == 1 && count >= N && (!kGpu || reinterpret_cast<u64>(at) % min<u64>(sizeof(T) * N, 16) == 0);
+}
+
+// As gather and scatter, but in one access where that is possible.
+template <int N, class T>
+AL_DEVICE Pack<T, N> load_any(const T* from, i64 step, int count) {
+  if constexpr (N == 1) return bit_cast<Pack<T, N>>(*from);
+  return is_whole_pack<N>(from, step, count) ? load<N>(from) : gather<N>(from, step, count);
+}
+
+template <class T, int N>
+AL_DEVICE void store_any(T* to, i64 step, int count, Pack<T, N> pack) {
+  if constexpr (N == 1) {
+    *to = bit_cast<T>(pack);
+  } else {
+    is_whole_pack<N>(to, step, count) ? store(to, pack) : scatter(to, step, count, pack);
+  }
 }
 
 }  // namespace al

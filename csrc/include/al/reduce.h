@@ -51,6 +51,20 @@ AL_DEVICE Floats reduce_each(Op op, const Floats* vectors) {
     return op(arch::alternate<0>(a, b), arch::alternate<1>(a, b));
   }
 }
+
+// Of as many vectors as one has elements.
+template <class Floats, int N>
+AL_DEVICE void transpose(Floats (&vectors)[N]) {
+  AL_UNROLL
+  for (int round = 1; round < N; round *= 2) {
+    Floats before[N];
+    AL_EACH (i, N) before[i] = vectors[i];
+    AL_EACH (i, N / 2) {
+      vectors[i] = arch::alternate<0>(before[2 * i], before[2 * i + 1]);
+      vectors[i + N / 2] = arch::alternate<1>(before[2 * i], before[2 * i + 1]);
+    }
+  }
+}
 #endif
 
 // Gives every lane the values of its aligned run of N lanes: 1, 2 or 4. All lanes of the wave must take part.

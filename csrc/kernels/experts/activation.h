@@ -6,8 +6,10 @@
 namespace experts {
 
 // SwiGLU, clamped before the SiLU. A limit of infinity clamps nothing, and NaN passes through.
-AL_DEVICE float swiglu(float gate, float up, float limit) {
-  return al::silu(al::Vec<float, 1>{al::min(gate, limit)})[0] * al::max(al::min(up, limit), -limit);
+template <class Floats>
+AL_DEVICE Floats swiglu(Floats gate, Floats up, float limit) {
+  const Floats most = Floats{} + limit;
+  return al::silu(al::min(gate, most)) * al::max(al::min(up, most), Floats{} - limit);
 }
 
 }  // namespace experts

@@ -41,9 +41,13 @@ struct RouteParams {
 struct CombineParams {
   Choices choices;
   Table weights, out;     // T or fp32
-  const float* partials;  // [slots, hidden]
+  const float* partials;  // [slots, partial_pitch(hidden)]
   int hidden;
 };
+
+constexpr int kCombineColumns = 512, kCombineThreads = al::block_size(128);  // of a block
+
+constexpr int partial_pitch(int hidden) { return (hidden + 15) / 16 * 16; }
 
 // Each expert's last group may be short.
 constexpr int most_groups(int slots, int experts, int group_slots) {
@@ -52,19 +56,26 @@ constexpr int most_groups(int slots, int experts, int group_slots) {
 
 #ifdef AL_KERNEL_PASS
 
-template <class T>
-AL_DEVICE float read(const Table& table, i64 row, i64 column) {
+// `count` columns, or N if that is fewer.
+template <class T, int N>
+AL_DEVICE al::Vec<float, N> read(const Table& table, i64 row, i64 column, int count) {
   const i64 at = row * table.row + column * table.column;
-  return table.wide ? static_cast<const float*>(table.data)[at] : al::to_float(static_cast<const T*>(table.data)[at]);
+  return table.wide ? al::widen(al::load_any<N>(static_cast<const float*>(table.data) + at, table.column, count))
+                    : al::widen(al::load_any<N>(static_cast<const T*>(table.data) + at, table.column, count));
 }
 
 template <class T>
-AL_DEVICE void write(const Table& table, i64 row, i64 column, float value) {
+AL_DEVICE float read(const Table& table, i64 row, i64 column) {
+  return read<T, 1>(table, row, column, 1)[0];
+}
+
+template <class T, class Floats>
+AL_DEVICE void write(const Table& table, i64 row, i64 column, int count, Floats values) {
   const i64 at = row * table.row + column * table.column;
   if (table.wide) {
-    static_cast<float*>(table.data)[at] = value;
+    al::store_any(static_cast<float*>(table.data) + at, table.column, count, al::narrow<float>(values));
   } else {
-    static_cast<T*>(table.data)[at] = al::from_float<T>(value);
+    al::store_any(static_cast<T*>(table.data) + at, table.column, count, al::narrow<T>(values));
   }
 }
 
@@ -85,4 +96,18 @@ AL_DEVICE int expert_of(const Choices& choices, u32 slot) {
 }  // namespace experts
 
 AL_DECLARE_KERNEL(experts_route, experts::RouteParams, experts::kThreads);
-AL_DECLARE_KERNEL(experts_combine, experts::CombineParams, experts::kThreads);
+AL_DECLARE_KERNEL(experts_combine, experts::CombineParams, experts::kCombineThreads);
+
+#ifndef AL_KERNEL_PASS
+
+namespace experts {
+
+inline al_status combine(const CombineParams& p, int tokens, al_stream stream) {
+  al::Grid grid{al::ceil_div(p.hidden, kCombineColumns), kCombineThreads, tokens};
+  grid.early_start = true, grid.bytes = i64(tokens) * p.choices.top_k * p.hidden * 4;
+  return al::launch(experts_combine, grid, stream, p);
+}
+
+}  // namespace experts
+
+#endif

@@ -1,6 +1,7 @@
 // Which kernel a product takes, and its launch.
 #pragma once
 
+#include "../products/arguments.h"
 #include "params.h"
 
 // The builder lists the reachable tiles and launch rows in AL_TILES and AL_ROWS. See aiter_lite/jit/tuning.py.
@@ -58,19 +59,6 @@ inline Choice named(const i64* fields) {
   return {};
 }
 
-// Whether a tile's 32-bit offsets reach every element of a matrix.
-inline bool in_reach(i64 rows, i64 row_stride, i64 columns, i64 column_stride) {
-  return double(rows) * __builtin_llabs(row_stride) + double(columns) * __builtin_llabs(column_stride) < 0x1p31;
-}
-
-// Whether its rows are made of aligned vectors of 16 bytes.
-template <class Element>
-bool has_vectors(const Scaled<Element>& m, i64 rows, i64 k) {
-  constexpr i64 kBytes = sizeof(Element);
-  return m.column == 1 && (reinterpret_cast<al::u64>(m.data) | (m.expert | m.row) * kBytes) % 16 == 0 &&
-         in_reach(rows, m.row * kBytes / 16, k, 1);
-}
-
 inline bool is_plain(const Params& p) { return !p.order && has_vectors(p.x, p.slots, p.k); }
 
 inline bool needs_preparing(const Params& p, const Choice& choice) {
@@ -81,7 +69,7 @@ inline bool suits_tiles(const Params& p) {
   const auto& w = p.weight;
   if (!al::kGpu || !has_vectors(w, p.outputs, p.k) || p.k == 0 || p.k % (kFp8Weight ? 16 : 8)) return false;
   if (!in_reach(p.outputs, w.scale_row, p.k >> 5, w.scale_column) || !in_reach(p.slots, p.k / 8, p.k, 1)) return false;
-  if (kFp8Weight && (w.fnuz || p.x.fnuz) && al::kNativeFp8 != al::Format::kE4m3fnuz) return false;
+  if (kKind == kFloat32 || !has_native_codes(p)) return false;
   return kKind != kW8a8 || (is_plain(p) && !p.x.e8m0 && p.x.column_shift >= 6 &&
                             in_reach(p.slots, p.x.scale_row, p.k >> 6, p.x.scale_column));
 }
@@ -111,10 +99,14 @@ inline al::Grid shape_blocks(Params& p, const Choice& choice) {
   if (choice.built) {
     const Tile& tile = choice.built->tile;
     const int rows_log2 = floor_log2(tile.rows), least = p.gated && tile.rows == 1;  // a gate needs its up
-    const int waves_log2 = al::max(least, floor_log2(al::min(choice.launch.waves, tile.most_waves())));
+    int waves_log2 = al::max(least, floor_log2(al::min(choice.launch.waves, tile.most_waves())));
     // No row is tuned on a k below 1024, where waves would be left with nothing to do.
     const int split = p.k < 1024 ? choice.launch.split * p.k / 1024 : choice.launch.split;
     p.split_log2 = al::min(floor_log2(split), waves_log2 - least);
+    if (p.choice_weights.data) {
+      waves_log2 = al::min(al::max(waves_log2, p.split_log2 + p.choices_log2), floor_log2(tile.most_waves()));
+      p.split_log2 = al::min(p.split_log2 + p.choices_log2, waves_log2);
+    }
     p.block_rows_log2 = rows_log2 + waves_log2 - p.split_log2;
     p.ahead = choice.launch.ahead;
     grid.threads_x = al::kWave, grid.threads_y = 1 << waves_log2;
@@ -127,14 +119,8 @@ inline al::Grid shape_blocks(Params& p, const Choice& choice) {
 
 // p.batches, p.batch_slots and p.slots are set, and are within the limits of a grid.
 inline al_status launch(Params p, const Choice& choice, T* scratch, al_stream stream) {
-  if constexpr (al::kGpu && kKind != kW8a8) {
-    if (needs_preparing(p, choice)) {
-      al::Grid grid{al::ceil_div(p.k, kStagedThreads), kStagedThreads, p.slots};
-      grid.early_start = true;
-      if (const al_status status = al::launch(skinny_prepare, grid, stream, {p, scratch})) return status;
-      p.x.data = reinterpret_cast<const InputElement*>(scratch), p.x.row = p.k, p.x.column = 1;
-      p.slots_per_input = 1, p.silu = false, p.order = nullptr;
-    }
+  if (needs_preparing(p, choice)) {
+    if (const al_status status = prepare(p, nullptr, scratch, stream)) return status;
   }
   al::Grid grid = shape_blocks(p, choice);
   // Blocks that may read the same weights are neighbours. A GPU's routed groups do not, and the empty ones come last.

@@ -93,9 +93,9 @@ AL_DEVICE void add(const Params& p, const Row (&rows)[kRows], int first, int at,
   for (int r = 0; r < kRows; ++r) {
     const auto weights = [&](auto* from) {
       return Whole ? al::load<N>(from + at)
-                   : elements<N>(from + at * p.weight.column, p.weight.column, p.k - first - at);
+                   : al::load_any<N>(from + at * p.weight.column, p.weight.column, p.k - first - at);
     };
-#if AL_WEIGHT == 0
+#if AL_WEIGHT == 0 || AL_WEIGHT == 4
     multiply(r, al::widen(weights(rows[r].data)), at);
 #elif AL_WEIGHT == 3
     const auto words = al::bit_cast<al::Vec<u32, N> >(weights(rows[r].data));
@@ -126,8 +126,7 @@ AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int
   AL_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const int row = block.weight_row(first_row + r);
-    rows[r] = {block.weights(row) + first / kPerElement * p.weight.column,
-               kKind == kDense ? nullptr : block.scales(row)};
+    rows[r] = {block.weights(row) + first / kPerElement * p.weight.column, kScaled ? block.scales(row) : nullptr};
   }
   Floats sums[kRows][Slots] = {};
   const int count = length / kPerElement, lane = al::thread_x() % al::kWave;
@@ -165,10 +164,6 @@ AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int
   }
 }
 
-// A GPU compiler would read every parameter once, and run out of scalar registers to keep them in. An index that it
-// cannot prove to be zero makes it read each where it is used.
-AL_DEVICE const Params& again(const Params& p, u32 column) { return (&p)[al::kGpu ? (p.k + column) >> 31 : 0]; }
-
 AL_DEVICE void run(const Params& p) {
   constexpr int kSkew = al::kGpu ? 0 : 16;  // so that the slots' rows fall in different sets of the CPU's cache
   alignas(64) AL_SHARED float x[kStage + kStagedSlots * kSkew];
@@ -185,7 +180,7 @@ AL_DEVICE void run(const Params& p) {
   for (int first = 0; first < p.k; first += piece) {
     const int length = al::min(piece, (p.k - first + kPadding - 1) / kPadding * kPadding);
     AL_NO_UNROLL
-    for (int slot = 0; slot < slots; ++slot) stage(again(p, first), block, slot, first, length, x + slot * pitch);
+    for (int slot = 0; slot < slots; ++slot) stage(al::reread(p), block, slot, first, length, x + slot * pitch);
     al::barrier();
     AL_NO_UNROLL
     for (int row = al::thread_x() / al::kWave * kRows; row < block.rows(); row += kWaves * kRows) {
@@ -197,7 +192,7 @@ AL_DEVICE void run(const Params& p) {
     al::barrier();
   }
   if (p.k == 0) al::barrier();
-  const Block ending(again(p, 0));
+  const Block ending(al::reread(p));
   AL_NO_UNROLL
   for (int slot = 0; slot < ending.count; ++slot) {
     AL_NO_UNROLL

@@ -12,8 +12,6 @@ namespace {
 constexpr Tile kTile{AL_TILE_FIELDS};
 constexpr Case kCase = Case(AL_TILE_CASE);
 
-// What the instructions multiply. With fp8 on both sides that is fp16, which the hardware converts to.
-using Half = al::Pick<kKind == kW8a8, al::f16, T>;
 using Words = al::Vec<u32, 4>;
 using Octet = al::Pack<Half, 8>;
 
@@ -63,10 +61,6 @@ constexpr int kOctets = kVectorColumns / 8;  // in a vector, which is 16 bytes o
 constexpr int kStepVectors = E::kDepthLanes * E::kLanePacks, kPassVectors = kTile.unroll * kStepVectors;
 constexpr int kScales = kCase == kSmallGroups && kKind == kInt4 ? kOctets : 1;  // of a row, for a lane's step
 
-#define AL_EACH(index, count) \
-  AL_UNROLL                   \
-  for (int index = 0; index < (count); ++index)
-
 // A lane's weights for one step along k.
 struct Step {
   Words weights[kLaneRows][E::kLanePacks];
@@ -85,7 +79,7 @@ struct Inputs {
 // Registers bound the loads in flight, so a lane finds its rows by 32-bit offsets from bases that the wave shares.
 class Wave {
  public:
-  AL_DEVICE Wave(const Params& p, const Block& block, int first_row)
+  AL_DEVICE Wave(const Params& p, const Block& block, int first_row, int choice)
       : p_(p),
         vectors_(kKind == kInt4 ? u32(p.k + kInt4Block - 1) / kInt4Block * 4 : u32(p.k) / kVectorColumns),
         weights_(reinterpret_cast<const Words*>(block.weights(0))),
@@ -93,11 +87,11 @@ class Wave {
     AL_EACH (r, kLaneRows) {
       const int row = block.weight_row(first_row + r / E::kLaneRows * E::kRows + E::row(r % E::kLaneRows));
       weight_rows_[r] = row * i32(p.weight.row / i64(16 / sizeof(WeightElement)));
-      scale_rows_[r] = i32(block.scale_offset(row));
+      scale_rows_[r] = i32(scale_offset(p, row));
     }
     AL_EACH (c, kColumnTiles) {
       const int row = block.input_row(al::min(c * E::kColumns + E::column(), kTile.tokens - 1));
-      x_rows_[c] = row * i32(p.x.row / i64(kInputColumns));
+      x_rows_[c] = (choice >= 0 ? row * p.choices.top_k + choice : row) * i32(p.x.row / i64(kInputColumns));
       AL_EACH (e, kKind == kW8a8 ? E::kLaneSums : 0) {
         x_scale_rows_[c][e] = block.input_row(c * E::kColumns + E::sum_column(e)) * i32(p.x.scale_row);
       }
@@ -129,10 +123,7 @@ class Wave {
   }
 
   // To [tokens, rows].
-  AL_DEVICE void store(float* to) const {
-    const bool halved = al::kNativeFp8 == al::Format::kE4m3fnuz;
-    const float factor =
-        (halved && kFp8Weight && !p_.weight.fnuz ? 2 : 1) * (halved && kKind == kW8a8 && !p_.x.fnuz ? 2 : 1);
+  AL_DEVICE void store(float* to, float factor) const {
     AL_EACH (t, kRowTiles)
       AL_EACH (c, kColumnTiles)
         AL_EACH (i, E::kLaneRows)
@@ -211,10 +202,7 @@ class Wave {
   }
 
   static AL_DEVICE Octet fp8_octet(Words words, int octet, bool fnuz) {
-    u32 low = words[2 * octet], high = words[2 * octet + 1];
-    if (al::kNativeFp8 == al::Format::kE4m3fnuz && !fnuz)
-      low = al::halved_as_fnuz(low), high = al::halved_as_fnuz(high);
-    return al::unpack_fp8<Half>(low, high);
+    return al::unpack_fp8<Half>(native_codes(words[2 * octet], fnuz), native_codes(words[2 * octet + 1], fnuz));
   }
 
   AL_DEVICE Octet weight_octet(Words words, int octet) const {
@@ -290,16 +278,19 @@ AL_DEVICE void run(const Params& p) {
   constexpr int kWaveSums = kTile.tokens * kTile.rows;
   AL_SHARED float sums[kTile.most_waves() * kWaveSums];
   if (!p.routed_early) al::wait_for_inputs();
-  const Block block(p);
-  if (block.expert < 0) return al::wait_for_inputs();
+  const bool adds = kTile.adds_choices() && p.choice_weights.data;
+  const u32 number = al::thread_y(), turns = 1 << p.split_log2, own_turns = adds ? turns >> p.choices_log2 : turns;
+  const u32 turn = number & (own_turns - 1);
+  const int choice = adds ? al::u16((number & (turns - 1)) >> (p.split_log2 - p.choices_log2)) : -1;
+  const Block block(p, choice);
+  if (block.expert < 0 && !adds) return al::wait_for_inputs();
 
-  const u32 number = al::thread_y(), turns = 1 << p.split_log2, turn = number & (turns - 1);
-  Wave wave(p, block, (number >> p.split_log2) * kTile.rows);
+  Wave wave(p, block, (number >> p.split_log2) * kTile.rows, choice);
   AL_NO_UNROLL
-  for (int i = 0; al::kPrefetches && i < p.ahead; ++i) wave.prefetch(turn + i * turns);
+  for (int i = 0; al::kPrefetches && block.expert >= 0 && i < p.ahead; ++i) wave.prefetch(turn + i * own_turns);
   al::wait_for_inputs();
-  wave.run(turn, turns);
-  wave.store(sums + number * kWaveSums);
+  if (block.expert >= 0) wave.run(turn, own_turns);
+  wave.store(sums + number * kWaveSums, native_factor(p) * block.factor(choice));
   al::barrier();
 
   const auto sum = [&](int slot, u32 r) {

@@ -33,6 +33,19 @@ AL_DEVICE void barrier(AL_CALLER) {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+// Orders LDS alone, so loads from device memory stay in flight across it. An older clang cannot say that.
+AL_DEVICE void shared_barrier(AL_CALLER) {
+#if __clang_major__ >= 19 && !defined(AL_SIM)
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#endif
+}
+
 AL_DEVICE void wait_for_inputs() {}
 AL_DEVICE void prefetch(const void*) {}
 

@@ -96,4 +96,21 @@ AL_DEVICE void multiply(SumsOf<1, kLaneSums>& sums, const Operand<T, 1, Packs>& 
 #endif
 }
 
+#if AL_MATRIX_FP8
+template <class T, int Packs>
+AL_DEVICE void multiply_fp8(SumsOf<1, kLaneSums>& sums, const Operand<T, 1, Packs>& a, const Operand<T, 1, Packs>& b) {
+  using Pieces = Elements<Pick<AL_MFMA, long, Vec<int, 2>>, 2 * Packs>;
+  const auto left = bit_cast<Pieces>(a), right = bit_cast<Pieces>(b);
+  auto total = bit_cast<instruction::Floats>(sums);
+  AL_EACH (i, 2 * Packs) {
+#if AL_MFMA
+    total = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(right.at[i], left.at[i], total, 0, 0, 0);
+#else
+    total = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(right.at[i], left.at[i], total);
+#endif
+  }
+  sums = bit_cast<SumsOf<1, kLaneSums>>(total);
+}
+#endif
+
 }  // namespace al::matrix

@@ -49,6 +49,9 @@ void* fill(void* to, int byte, u64 bytes);
 AL_SIM_VECTORS(Floats, float);
 AL_SIM_VECTORS(Halves, _Float16);
 AL_SIM_VECTORS(Shorts, short);  // bf16, also where clang takes __bf16
+AL_SIM_VECTOR(Codes, int, 2);   // eight of fp8, as is the next
+using Codes = long;
+using Single = float;
 
 }  // namespace al::sim
 
@@ -115,6 +118,10 @@ float __builtin_amdgcn_fdot2_f32_bf16(al::sim::Shorts2 a, al::sim::Shorts2 b, fl
 #if AL_GFX == 9 && (AL_GFX_ID == 0x90a || AL_GFX_ID >= 0x940)
 AL_SIM_MFMA(16x16x16f16, Halves4);
 AL_SIM_MFMA(16x16x16bf16_1k, Shorts4);
+AL_SIM_MFMA(16x16x4f32, Single);
+#endif
+#if AL_GFX == 9 && AL_GFX_ID >= 0x940
+AL_SIM_MFMA(16x16x32_fp8_fp8, Codes);
 #endif
 #if AL_GFX_ID == 0x950
 AL_SIM_MFMA(16x16x32_f16, Halves8);
@@ -125,6 +132,7 @@ AL_SIM_WMMA32(16x16x32_bf16, Shorts16);
 #elif AL_GFX == 12
 AL_SIM_WMMA(16x16x16_f16_w32_gfx12, Halves8);
 AL_SIM_WMMA(16x16x16_bf16_w32_gfx12, Shorts8);
+AL_SIM_WMMA(16x16x16_fp8_fp8_w32_gfx12, Codes2);
 #elif AL_GFX == 11
 AL_SIM_WMMA(16x16x16_f16_w32, Halves16);
 AL_SIM_WMMA(16x16x16_bf16_w32, Shorts16);

@@ -214,6 +214,7 @@ static AL_DEVICE int block_x() { return arch::current_block.x; }
 static AL_DEVICE int block_y() { return arch::current_block.y; }
 
 AL_DEVICE void barrier() {}
+AL_DEVICE void shared_barrier() {}
 AL_DEVICE void wait_for_inputs() {}
 AL_DEVICE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -18,6 +18,8 @@
   extern "C" __attribute__((global, AL_BOUNDS(al_threads_##name))) void al_kernel_##name( \
       const __attribute__((grid_constant)) al_params_##name p)
 
+extern "C" __attribute__((device)) al::u64 __nv_cvta_generic_to_shared_impl(const void*);  // built into nvcc
+
 namespace al {
 
 // nvcc has no vector_size, so this supplies the operators of the other targets' native vectors.
@@ -95,6 +97,9 @@ AL_SPECIAL_REGISTER(block_y, "ctaid.y")
 #undef AL_SPECIAL_REGISTER
 
 AL_DEVICE void barrier() { asm volatile("bar.sync 0;" ::: "memory"); }
+AL_DEVICE void shared_barrier() { barrier(); }
+
+AL_DEVICE u32 shared_address(const void* pointer) { return __nv_cvta_generic_to_shared_impl(pointer); }
 
 // Programmatic dependent launch. The successor is released only after the wait, so at most two kernels overlap.
 AL_DEVICE void wait_for_inputs() {

@@ -30,4 +30,17 @@ AL_DEVICE void multiply(SumsOf<2, 2>& sums, const Operand<T, 2, 1>& a, const Ope
 #undef AL_MMA
 }
 
+// See matrix.h's read. One instruction fills the registers of an mma's operand in their order.
+template <class T, int Count, class Address>
+AL_DEVICE void read_matrices(Operand<T, Count, 1>& operand, Address at) {
+  AL_EACH (half, Count) {
+    const auto word = [&](int i) -> u32& { return operand.at[i % Count][0].image[2 * half + i / Count]; };
+    const void* from = at(lane() % (8 * Count), 2 * half + lane() / (8 * Count));
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word(0)), "=r"(word(1)), "=r"(word(2)), "=r"(word(3))
+                 : "r"(shared_address(from))
+                 : "memory");
+  }
+}
+
 }  // namespace al::matrix

@@ -1,4 +1,4 @@
-// The kernels that routing.h declares. One kernel unit of a module includes this.
+// The routing of a few slots. One kernel unit of a module includes this.
 #pragma once
 
 #include "routing.h"
@@ -36,29 +36,4 @@ AL_KERNEL(experts_route, p) {
     group.expert = chosen[s], group.count = place + 1;
     for (int i = place + 1; i < kGroupSlots; ++i) group.slots[i] = s;
   }
-}
-
-// block_y() is the token. Its slots are added in their order, and an unused one is never multiplied.
-AL_KERNEL(experts_combine, p) {
-  using namespace experts;
-  constexpr int kColumns = al::kGpu ? 1 : 256, kAtOnce = al::kGpu ? 8 : 1;
-  const int token = al::block_y(), first = (al::block_x() * kThreads + al::thread_x()) * kColumns;
-  const int count = al::min(p.hidden - first, kColumns), top_k = p.choices.top_k;
-  al::wait_for_inputs();
-  if (count <= 0) return;
-  float sums[kColumns] = {};
-  for (int begun = 0; begun < top_k; begun += kAtOnce) {
-    AL_UNROLL
-    for (int j = begun; j < begun + kAtOnce; ++j) {  // with no branch, so that the loads overlap
-      const int choice = al::min(j, top_k - 1);
-      const bool used = (expert_of(p.choices, token, choice) >= 0) & (j < top_k);
-      const float weight = read<AL_DTYPE>(p.weights, token, choice);
-      const float* partial = p.partials + i64(token * top_k + choice) * p.hidden + first;
-      for (int i = 0; i < count; ++i) {
-        const float term = weight * partial[i];
-        sums[i] += used ? term : 0.0f;
-      }
-    }
-  }
-  for (int i = 0; i < count; ++i) write<AL_DTYPE>(p.out, token, first + i, sums[i]);
 }
