@@ -47,3 +47,7 @@ def audited(*arguments, status=0, **variables):
         support.missing(done.stderr)
     assert done.returncode == status and done.stdout, done.stderr
     return json.loads(done.stdout)
+
+
+# Each variant is a build, so a plain run audits the products in one dtype, and in the other only int4, which differs most.
+SOME_PRODUCTS = [] if support.FULL else ["--variant=bfloat16-*", "--variant=float16-int4"]

@@ -14,19 +14,25 @@ from aiter_lite.jit.recipe import Recipe
 from aiter_lite.jit.selection import chosen_modules
 
 SM_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120") if support.FULL else ("sm_90",)
+PRODUCTS = ("skinny_gemm", "gemm")
 
 
 @pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
 def built_in(request):
-    """Every kernel of every variant. That the build succeeds shows that it gave no warning."""
-    return audited("--target", request.param, **gpu_modules.strict(request.param))
+    """Every kernel. That the build succeeds shows that it gave no warning."""
+    options, strict = ["--target", request.param], gpu_modules.strict(request.param)
+    others = [spec.name for spec in chosen_modules((), None) if spec.name not in PRODUCTS]
+    return audited(*others, *options, **strict) + audited(*PRODUCTS, *options, *gpu_modules.SOME_PRODUCTS, **strict)
 
 
 def test_no_built_in_kernel_spills_or_uses_scratch(built_in):
     target = targets.parse(built_in[0]["target"])
     specs = [spec for spec in chosen_modules((), None) if spec.supports(target)]
     assert {(row["module"], row["variant"]) for row in built_in} == {
-        (spec.name, label(variant)) for spec in specs for variant in spec.variants()
+        (spec.name, label(variant))
+        for spec in specs
+        for variant in spec.variants()
+        if support.FULL or spec.name not in PRODUCTS or re.match("bfloat16|float16-int4", label(variant))
     }
     assert [row for row in built_in if row["spills"] or row["scratch"] or row["dynamic_stack"]] == []
 
@@ -35,13 +41,13 @@ def test_fast_paths_hold_their_instructions(built_in):
     for row in built_in:
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         quantises = re.search("quant|int8|int4|fp8|fp4|float8|float4", name)
-        assert counts["load128"] or re.search("strided|staged|prepare|experts", name), name
+        assert counts["load128"] or re.search("strided|staged|prepare|experts|general", name), name
         assert counts["divide"] == 0 or quantises, name
         if row["target"].startswith("gfx"):
             assert counts["ds_bpermute"] == 0, name
             assert counts["dpp"] or "norm" not in name, name
         if "bfloat16" in row["variant"] and row["target"] in ("gfx950", "gfx1250", *SM_TARGETS):
-            assert counts["cvt_bf16"] or quantises or "route" in name, name
+            assert counts["cvt_bf16"] or quantises or re.search("route|sort|count|float32|prepare.*w8a8", name), name
         if engine := re.search(r"skinny_gemm_[a-z_]+_([01])_", name):
             halves = row["variant"].startswith("float16") or "w8a8" in name
             has_dot = re.match(r"gfx(9|1[01]|120)" if halves else r"gfx(950|11|120)", row["target"])

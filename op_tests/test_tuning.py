@@ -16,7 +16,7 @@ from aiter_lite.jit import paths, targets, tuning
 from aiter_lite.jit.config import Config
 from aiter_lite.jit.recipe import Recipe
 from aiter_lite.reference import linear as reference
-from aiter_lite.tuner import rows
+from aiter_lite.tuner import gemm, rows
 from aiter_lite.tuner.skinny_gemm import Choice, Launch, Tile, fit_rows
 
 DENSE = {"dtype": "bfloat16", "weight": "dense"}
@@ -110,6 +110,13 @@ def test_a_bad_file_is_named_with_the_place(own_rows, row, top, message):
     own_rows("gfx942", row, **top)
     with pytest.raises(al.ConfigError, match=rf"gfx942\.json: .*{message}"):
         built_tiles("gfx942")
+
+
+def test_a_field_may_have_a_range(own_rows):
+    tile = gemm.Tile(64, 64, 32, 32, 64, 1, 1)._asdict()
+    own_rows("gfx942", modules={"gemm": [{"tile": tile, "launch": {"columns_ns": 0, "tile_ns": 5}}]})
+    with pytest.raises(al.ConfigError, match="columns_ns: expected an integer from 1 to 1000000, got 0"):
+        Recipe(Config(paths.BUILTIN_CONFIG).module("gemm"), DENSE, targets.parse("gfx942"))
 
 
 def test_a_folder_that_is_not_there_is_not_ignored(monkeypatch, tmp_path):

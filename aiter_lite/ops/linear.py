@@ -21,11 +21,11 @@ from .operands import (
     token_runs,
     weight_parameters,
 )
-from .plan import Call
+from .plan import Call, target_of
 from .trace import Int, Sym
 from .weights import FP8, dtype_name, parts_of, shape_of
 
-FEW_TOKENS = 16  # more go to gemm
+FEW_TOKENS, FEW_ON_THE_CPU = 16, 10  # more go to gemm
 SPLIT_BYTES = 36 << 20  # of partial sums: two of the largest tiles for each of an H100's compute units
 
 PARAMETERS = {
@@ -72,11 +72,12 @@ def _x_scales(call: Call, x: Array, scale: Array | None) -> tuple[list[Int], int
     raise call.error("x_scale", f"have one column, or one for each 32, 64 or 128 of K = {k}", f"shape {scale.shape}")
 
 
-def _takes_gemm(tokens: Int, weight: Weight, prepares: bool, workspace: Array | None) -> bool:
+def _takes_gemm(call: Call, tokens: Int, weight: Weight, prepares: bool, workspace: Array | None) -> bool:
     """gemm cannot do without a workspace in which to prepare x. skinny_gemm can, and is slow on a transposed weight."""
     if prepares and (not workspace or workspace.nbytes < _prepared_bytes(tokens, weight.shape[1])):
         return False
-    return bool((tokens > FEW_TOKENS) | ((weight.data.strides[0] == 1) & (weight.data.strides[1] > 1)))
+    few = FEW_ON_THE_CPU if target_of(call.device).kind == "cpu" else FEW_TOKENS
+    return bool((tokens > few) | ((weight.data.strides[0] == 1) & (weight.data.strides[1] > 1)))
 
 
 def _prepared_bytes(tokens: Any, k: Any) -> Any:
@@ -143,7 +144,7 @@ def plan(
         (out_gate, gate_strides),
     ]
     for tokens, (out_at, x_at, scale_at, bias_at, gate_at), steps in token_runs(leading, operands):
-        many = _takes_gemm(tokens, weight, bool(input_activation or weight.order), workspace)
+        many = _takes_gemm(call, tokens, weight, bool(input_activation or weight.order), workspace)
         module = spec or module_spec("gemm" if many else "skinny_gemm")
         call.launch(
             module,

@@ -86,6 +86,14 @@ AL_DEVICE void keep_order() {
 #endif
 }
 
+// Has four sums computed by now. Plain arithmetic may be put off before keep_order is heeded, with its operands held.
+AL_DEVICE void keep_order([[maybe_unused]] float& a, [[maybe_unused]] float& b, [[maybe_unused]] float& c,
+                          [[maybe_unused]] float& d) {
+#if defined(AL_GFX) && !defined(AL_SIM)
+  asm volatile("" : "+v"(a), "+v"(b), "+v"(c), "+v"(d));
+#endif
+}
+
 // The tile for fp32 on a GPU, in full precision. A lane holds one element of each operand. It is MFMA on CDNA, and
 // elsewhere one multiply-add in each lane.
 namespace single {

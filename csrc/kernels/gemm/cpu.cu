@@ -3,6 +3,7 @@
 // Both are staged as 32-bit words: fp32, or pairs of bf16 where the CPU has an instruction that multiplies those.
 #include <al/dot.h>
 
+#include "../products/int4_vectors.h"
 #include "pieces.h"
 
 namespace gemm {
@@ -13,7 +14,7 @@ using Floats = al::Vec<float, N>;
 
 constexpr int kRows = 6, kVectors = N == 16 ? 4 : 2;  // sums in registers
 constexpr int kPanel = kVectors * N;                  // tokens
-constexpr int kWords = 256, kStagedRows = 48;
+constexpr int kWords = 512, kStagedRows = 48;
 constexpr int kWeightPitch = kWords + 16, kSumsPitch = kCpuTokens + 16;  // so that rows fall in different cache sets
 
 struct alignas(64) Buffers {
@@ -34,6 +35,12 @@ AL_DEVICE void transposing(Source source, Sink sink) {
   AL_EACH (i, N) sink(i, vectors[i]);
 }
 
+// The words of kRows rows.
+struct Rows {
+  const u8* first;
+  i64 stride;
+};
+
 template <bool Pairs>
 class Block {
   static constexpr int kPerWord = Pairs ? 2 : 1;
@@ -44,20 +51,16 @@ class Block {
   AL_DEVICE void run() {
     const int rows = p_.gated ? p_.tile_rows : al::min(p_.tile_rows, p_.outputs - piece_.first_row);
     for (first_ = 0; first_ < p_.k || first_ == 0; first_ += kWords * kPerWord) {
-      words_ = al::min<int>(kWords, al::ceil_div(p_.k - first_, kPerWord));
+      words_ = al::min<int>(kWords, kKind == kInt4 ? (p_.k - first_ + kInt4Block - 1) & -kInt4Block
+                                                   : al::ceil_div(p_.k - first_, kPerWord));
       stage_x();
-      for (int row = 0; row < rows; row += kStagedRows) {
-        stage_weights(row);
+      for (int r = 0; r < rows; r += kRows) {
+        const bool last = r + kRows >= rows;
+        const Rows weights = prepare_weights(r);
+        const void* next = weights_at(piece_.row(p_, last ? 0 : r + kRows), first_ + last * kWords * kPerWord);
         for (int t = 0; t < piece_.tokens; t += kPanel) {
-          for (int r = 0; r < al::min(kStagedRows, rows - row); r += kRows) {
-            const int ahead = row + r + kStagedRows;
-            const bool wraps = ahead >= al::ceil_div(rows, kStagedRows) * kStagedRows;
-            const u8* next = t ? nullptr
-                               : reinterpret_cast<const u8*>(
-                                     weights_at(piece_.row(p_, wraps ? r : ahead), first_ + wraps * kWords * kPerWord));
-            multiply<kVectors>(al::ceil_div(piece_.tokens - t, N), b_.weights[r], b_.x[t / kPanel][0],
-                               &b_.sums[row + r][t], next);
-          }
+          multiply<kVectors>(al::ceil_div(piece_.tokens - t, N), weights, b_.x[t / kPanel][0], &b_.sums[r][t],
+                             static_cast<const u8*>(next));
         }
       }
     }
@@ -67,6 +70,15 @@ class Block {
  private:
   AL_DEVICE const WeightElement* weights_at(int row, int column) const {
     return weight_row(p_, piece_.expert, row) + (kKind == kInt4 ? column / 8 : column * p_.weight.column);
+  }
+
+  template <class Element>
+  static AL_DEVICE Floats whole_words(const Element* from) {
+    if constexpr (Pairs) {
+      return al::arch::load<Floats>(from);
+    } else {
+      return al::widen(al::load<N>(from));
+    }
   }
 
   // N words of a row, `step` apart. Beyond `count` elements they are zero.
@@ -92,6 +104,7 @@ class Block {
   }
 
   [[gnu::noinline]] Floats x_words(int token, int column) const {
+    if (column >= p_.k) return Floats{};
     if constexpr (kKind == kW8a8) {
       return read_input<N>(p_, p_.x, token, column);
     } else {
@@ -105,44 +118,63 @@ class Block {
       if constexpr (kKind != kW8a8) {
         if (p_.x.row == 1) {
           for (int word = 0; word < words_; ++word) {
-            store(to + word * kPanel, across_rows(p_.x.data + piece_.token(t), p_.x.column, word, piece_.tokens - t));
+            store(to + staged_place(word) * kPanel,
+                  across_rows(p_.x.data + piece_.token(t), p_.x.column, word, piece_.tokens - t));
           }
           continue;
         }
       }
       for (int word = 0; word < words_; word += N) {
-        transposing([&](int i) { return x_words(piece_.token(t + i), first_ + word * kPerWord); },
-                    [&](int i, Floats values) { store(to + (word + i) * kPanel, values); });
+        const int column = first_ + word * kPerWord;
+        const auto sink = [&](int i, Floats values) {
+          store(to + (staged_place(word) + staged_place(i)) * kPanel, values);
+        };
+        if constexpr (kKind != kW8a8) {
+          if (p_.x.column == 1 && column + N * kPerWord <= p_.k && t + N <= piece_.tokens) {
+            const InputElement* from = p_.x.data + piece_.token(t) * p_.x.row + column;
+            transposing(
+                [&](int i) {
+                  al::prefetch(from + (i + N) * p_.x.row);
+                  return whole_words(from + i * p_.x.row);
+                },
+                sink);
+            continue;
+          }
+        }
+        transposing([&](int i) { return x_words(piece_.token(t + i), column); }, sink);
       }
     }
   }
 
-  AL_DEVICE Floats weight_words(int row, int column) const {
+  AL_DEVICE void stage_row(int row, float* to) const {
     const auto& w = p_.weight;
+    for (int word = 0; word < words_ / (kKind == kInt4 ? 8 : 1); word += N) {
+      [[maybe_unused]] const int column = first_ + word * kPerWord;
 #if AL_WEIGHT == 3
-    const u32* block = weight_row(p_, piece_.expert, row) + column / kInt4Block * 16 + column / 32 % 4;
-    al::Vec<u32, N> words, shifts;
-    AL_EACH (i, N) words[i] = block[(column % 32 + i) / 8 * 4], shifts[i] = (column + i) % 8 / 2 * 4 + i % 2 * 16;
-    const u32 group = *weight_scales(p_, piece_.expert, row, column);
-    const auto codes = al::bit_cast<al::Vec<i32, N>>((words >> shifts & 15) - (group & 31));
-    return (void)w, __builtin_convertvector(codes, Floats) * int4_scale(group);
+      const auto words = al::load<N>(weights_at(row, first_) + word * w.column).image;
+      const Int4Groups<N> groups(p_, weight_scales(p_, piece_.expert, row), first_, word);
+      AL_EACH (i, 8) store(to + nibble_place(word, i), nibble_values(words, i) * groups.scale + groups.offset);
 #elif AL_WEIGHT == 1 || AL_WEIGHT == 2
-    const float scale = al::bit_cast<float>(*weight_scales(p_, piece_.expert, row, column));
-    return al::decode_e4m3(al::load_any<N>(weights_at(row, column), w.column, p_.k - column), w.fnuz) * scale;
+      const float scale = al::bit_cast<float>(*weight_scales(p_, piece_.expert, row, column));
+      store(to + word,
+            al::decode_e4m3(al::load_any<N>(weights_at(row, column), w.column, p_.k - column), w.fnuz) * scale);
 #else
-    return words_of(weights_at(row, column), w.column, p_.k - column);
+      store(to + word, words_of(weights_at(row, column), w.column, p_.k - column));
 #endif
+    }
   }
 
-  AL_DEVICE void stage_weights(int first_row) {
-    if constexpr (!kScaled) {
-      if (p_.weight.row == 1) return stage_transposed_weights(first_row);
+  // Weights that are words already are used where they lie.
+  AL_DEVICE Rows prepare_weights(int first_row) {
+    const auto& w = p_.weight;
+    const int row = piece_.unclamped_row(p_, first_row);
+    if ((Pairs || kKind == kFloat32) && w.column == 1 && p_.k % kPerWord == 0 && row + kRows <= p_.outputs) {
+      return {reinterpret_cast<const u8*>(weights_at(row, first_)), w.row * i64(sizeof(WeightElement))};
     }
-    for (int r = 0; r < kStagedRows; ++r) {
-      const int row = piece_.row(p_, first_row + r);
-      for (int word = 0; word < words_; word += N)
-        store(b_.weights[r] + word, weight_words(row, first_ + word * kPerWord));
-    }
+    const bool transposed = !kScaled && w.row == 1;
+    if (transposed && first_row % kStagedRows == 0) stage_transposed_weights(first_row);
+    for (int r = 0; !transposed && r < kRows; ++r) stage_row(piece_.row(p_, first_row + r), b_.weights[r]);
+    return {reinterpret_cast<const u8*>(b_.weights[transposed ? first_row % kStagedRows : 0]), sizeof b_.weights[0]};
   }
 
   void stage_transposed_weights(int first_row) {
@@ -161,10 +193,9 @@ class Block {
     }
   }
 
-  // Meanwhile it prefetches the rows from `next` on, which are staged after these.
+  // Meanwhile it prefetches the rows from `next` on, which come next.
   template <int Vectors>
-  [[gnu::noinline]] void multiply(int wanted, const float* weights, const float* x, float* totals,
-                                  const u8* next) const {
+  [[gnu::noinline]] void multiply(int wanted, Rows weights, const float* x, float* totals, const u8* next) const {
     if constexpr (Vectors > 1) {
       if (wanted < Vectors) return multiply<Vectors - 1>(wanted, weights, x, totals, next);
     }
@@ -172,15 +203,13 @@ class Block {
     const i64 stride = p_.weight.row * i64(sizeof(WeightElement));
     constexpr int kLineWords = kKind == kInt4 ? 128 : 64 / sizeof(WeightElement) / kPerWord;
     for (int word = 0; word < words_;) {
-      if (next) {
-        AL_EACH (r, kRows) al::prefetch(next + r * stride);
-        next += 64;
-      }
+      AL_EACH (r, kRows) al::prefetch(next + r * stride);
+      next += 64;
       for (const int end = al::min(word + kLineWords, words_); word < end; ++word) {
         Floats inputs[Vectors];
         AL_EACH (v, Vectors) inputs[v] = load(x + word * kPanel + v * N);
         AL_EACH (r, kRows) {
-          const Floats weight = weights[r * kWeightPitch + word] - Floats{};
+          const Floats weight = al::arch::load<float>(weights.first + r * weights.stride + 4 * word) - Floats{};
           AL_EACH (v, Vectors) sums[r][v] = multiply_add(sums[r][v], weight, inputs[v]);
         }
       }

@@ -42,6 +42,7 @@ class Wave {
     for (; stage_ < piece_.end_stage; ++stage_) {
       AL_EACH (step, E::kSteps) {
         walk<0, kSchedule.count, false>(step);
+        if constexpr (E::kLaneSums == 1) settle(kScaled ? parts_ : sums_);
         if constexpr (kScaled) {
           constexpr int kEach = E::kSteps / kSpans;
           if ((step + 1) % kEach == 0 && ends_group(step / kEach)) scale_parts(step / kEach);
@@ -134,6 +135,14 @@ class Wave {
       op.kind == Op::kRefill ? refill(stage_ + 1) : turn();
       al::matrix::keep_order();
     }
+  }
+
+  static AL_DEVICE void settle(Sums (&sums)[kRowFragments][kTokenFragments]) {
+    AL_EACH (a, kRowFragments / 2)
+      AL_EACH (b, kTokenFragments / 2) {
+        const auto at = [&](int i) -> float& { return sums[2 * a + i / 2][2 * b + i % 2].at[0][0]; };
+        al::matrix::keep_order(at(0), at(1), at(2), at(3));
+      }
   }
 
   AL_DEVICE bool ends_group(int span) const {

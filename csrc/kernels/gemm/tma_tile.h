@@ -11,18 +11,30 @@ namespace {
 constexpr int kSums = kTokens / 2;
 using Words = al::Vec<u32, 4>;
 
+// What scales a stage's sums: the weight's rows alone; the tokens and one block of the weight; or tokens and rows.
+enum Scaling { kByRows, kByBlocks, kByBoth };
+constexpr bool kHasRoomForFactors = kTokens <= 128 && kGroups <= 2;
+
 class Multiplier {
  public:
   AL_DEVICE Multiplier(const TileParams& p, Shared& shared, u32 wave) : p_(p), shared_(shared), wave_(wave) {}
 
   AL_DEVICE void run() {
-    if (kScaled && group() == 1) pass_turn();
+    if (group() == 1) pass_turn();
     Piece piece;
     AL_NO_UNROLL
     for (Pieces pieces(p_); pieces.next(piece);) {
       const int stages = piece.end_stage - piece.first_stage;
-      if constexpr (kScaled) {
-        add_scaled(stages);
+      if constexpr (kKind == kW8a8) {
+        if (!has_token_groups(p_)) {
+          add_scaled<kByRows>(stages);
+        } else if (kHasRoomForFactors && p_.weight.row_shift >= 4) {
+          add_scaled<kByBlocks>(stages);
+        } else {
+          add_scaled<kByBoth>(stages);
+        }
+      } else if constexpr (kScaled) {
+        add_scaled<kByRows>(stages);
       } else if (is_transposed(p_.weight.column)) {
         is_transposed(p_.x.column) ? add_dense<kMayTranspose, kMayTranspose>(stages)
                                    : add_dense<kMayTranspose, false>(stages);
@@ -37,7 +49,7 @@ class Multiplier {
         write_any(piece);
       }
     }
-    if (kScaled && group() == 0) take_turn();
+    if (group() == 0) take_turn();
     if (is_leader()) wait_for_stores<0>();
   }
 
@@ -48,11 +60,15 @@ class Multiplier {
   AL_DEVICE u32 row(int sum) const { return 16 * wave_ + lane() / 4 + sum / 2 % 2 * 8; }
   static AL_DEVICE u32 token(int sum) { return sum / 4 * 8 + lane() % 4 * 2 + sum % 2; }
 
-  AL_DEVICE u32 weight_operand() const {
-    return operand_at(al::shared_address(shared_.operands[0].weight + group() * 64 * kWeightRowBytes)) + slot_offset();
+  // wgmma's descriptors of a slot.
+  struct Described {
+    u32 weight, x;
+  };
+
+  AL_DEVICE Described describe(u32 slot) const {
+    const u32 first = operand_at(al::shared_address(shared_.operands)) + uniform(slot) * (sizeof(Operands) / 16);
+    return {first + group() * (64 * kWeightRowBytes / 16), first + u32(sizeof(Operands::weight) / 16)};
   }
-  AL_DEVICE u32 x_operand() const { return operand_at(al::shared_address(shared_.operands[0].x)) + slot_offset(); }
-  AL_DEVICE u32 slot_offset() const { return uniform(turn_.slot) * (sizeof(Operands) / 16); }
 
   // Both blocks of a pair write to a slot, so each must hear that it is free.
   AL_DEVICE void release(u32 slot) const { shared_.empty[slot].arrive_in_block(lane(), lane() <= u32(p_.paired())); }
@@ -64,7 +80,7 @@ class Multiplier {
     AL_NO_UNROLL
     for (int stage = 0; stage < stages; ++stage, turn_.advance()) {
       shared_.full[turn_.slot].wait(turn_.parity);
-      const u32 a = weight_operand(), b = x_operand();
+      const auto [a, b] = describe(turn_.slot);
       begin_multiplies();
       AL_EACH (i, 4) {
         Wide<kTokens>::multiply<T, TransposedWeight, TransposedX>(sums_, a + i * (TransposedWeight ? 128 : 2),
@@ -97,64 +113,91 @@ class Multiplier {
     return words;
   }
 
-  // Left alone, two warpgroups would multiply at the same time, and then both leave the matrix units idle.
+  // Left alone, two warpgroups would widen their weights at the same time, and leave the matrix units idle.
+  static constexpr bool kTakesTurns = kGroups == 2 && kScaled && kKind != kW8a8;
   AL_DEVICE void take_turn() const {
-    if (kGroups == 2) meet<2 * kGroup>(4 + group());
+    if (kTakesTurns) meet<2 * kGroup>(4 + group());
   }
   AL_DEVICE void pass_turn() const {
-    if (kGroups == 2) pass<2 * kGroup>(5 - group());
+    if (kTakesTurns) pass<2 * kGroup>(5 - group());
   }
 
-  // Each stage is summed apart, and then scaled.
+  // A stage that has landed.
+  struct Landed {
+    u32 slot;
+    u32 words[2];  // the scales of this lane's rows
+
+    AL_DEVICE float scale(int sum) const {
+      return kKind == kInt4 ? int4_scale(words[sum / 2 % 2]) : al::bit_cast<float>(words[sum / 2 % 2]);
+    }
+  };
+
+  AL_DEVICE Landed await_stage() {
+    shared_.full[turn_.slot].wait(turn_.parity);
+    const u32* scales = shared_.scales[turn_.slot].rows;
+    const Landed landed{turn_.slot, {scales[row(0)], scales[row(2)]}};
+    turn_.advance();
+    return landed;
+  }
+
+  AL_DEVICE void start_multiplies(const Landed& stage, float (&parts)[kSums]) const {
+    const Described at = describe(stage.slot);
+    if constexpr (kKind == kW8a8) {
+      begin_multiplies();
+      AL_EACH (i, 4) Wide<kTokens>::multiply<u8>(parts, at.weight + 2 * i, at.x + 2 * i, i > 0);
+    } else {
+      Words a[8];
+      AL_EACH (i, 8) a[i] = widened(shared_.operands[stage.slot].weight, i, stage.words);
+      AL_EACH (i, 8) hold(a[i].at);
+      take_turn();
+      begin_multiplies();
+      AL_EACH (i, 8) Wide<kTokens>::multiply<T>(parts, a[i], at.x + i / 4 * (kTokens * 8) + i % 4 * 2, i > 0);
+    }
+    end_multiplies();
+    pass_turn();
+  }
+
+  AL_DEVICE float token_scale(u32 slot, int sum) const {
+    return al::arch::load<al::Vec<float, 2>>(shared_.scales[slot].tokens + token(sum & ~1))[sum % 2];
+  }
+
+  // Each stage is summed apart, and then scaled. What need not wait for its sums is done while they are made.
+  template <Scaling How>
   AL_DEVICE void add_scaled(int stages) {
     AL_EACH (i, kSums) sums_[i] = 0;
+    constexpr bool kAhead = kTile.resident < 3;  // else registers are short
+    Landed next = await_stage();
     AL_NO_UNROLL
-    for (int stage = 0; stage < stages; ++stage, turn_.advance()) {
-      shared_.full[turn_.slot].wait(turn_.parity);
-      const Scales& scales = shared_.scales[turn_.slot];
-      const u32 words[] = {scales.rows[row(0)], scales.rows[row(2)]};
-      const u32 b = x_operand();
-      float parts[kSums];
-      if constexpr (kKind == kW8a8) {
-        const u32 a = weight_operand();
-        take_turn();
-        begin_multiplies();
-        AL_EACH (i, 4) Wide<kTokens>::multiply<u8>(parts, a + 2 * i, b + 2 * i, i > 0);
-      } else {
-        Words a[8];
-        AL_EACH (i, 8) a[i] = widened(shared_.operands[turn_.slot].weight, i, words);
-        AL_EACH (i, 8) hold(a[i].at);
-        take_turn();
-        begin_multiplies();
-        AL_EACH (i, 8) Wide<kTokens>::multiply<T>(parts, a[i], b + i / 4 * (kTokens * 8) + i % 4 * 2, i > 0);
+    for (int left = stages - 1; left >= 0; --left) {
+      const Landed stage = next;
+      float parts[kSums], factors[kSums / 2];
+      start_multiplies(stage, parts);
+      if constexpr (How == kByBlocks) {
+        al::issue_loads();  // or these would delay the last multiply
+        AL_EACH (i, kSums / 2) factors[i] = token_scale(stage.slot, i / 2 * 4 + i % 2) * stage.scale(0);
+        hold(factors);
       }
-      end_multiplies();
-      pass_turn();
+      if (kAhead && left > 0) next = await_stage();
       wait_for_multiplies<0>();
       hold(parts);
-
-      const auto scale = [&](int i) {
-        return kKind == kInt4 ? int4_scale(words[i / 2 % 2]) : al::bit_cast<float>(words[i / 2 % 2]);
-      };
-      const auto token_scale = [&](int i) {
-        return al::arch::load<al::Vec<float, 2>>(scales.tokens + token(i & ~1))[i % 2];
-      };
-      const bool grouped = has_token_groups(p_), last = kKind == kW8a8 && stage == stages - 1;
-      if (grouped && p_.weight.row_shift >= 4) {  // this lane's two rows have one scale
-        AL_EACH (i, kSums) sums_[i] += parts[i] * (token_scale(i) * scale(0));
-      } else if (grouped) {
-        AL_EACH (i, kSums) sums_[i] += parts[i] * token_scale(i) * scale(i);
-      } else {
-        if (!last) release(turn_.slot);
-        AL_EACH (i, kSums) sums_[i] += parts[i] * scale(i);
-        if (!last) continue;
-        if constexpr (kKind == kW8a8) {
-          AL_EACH (i, kSums) sums_[i] *= token_scale(i);
-        }
+      if (How == kByBlocks || (How == kByRows && (left > 0 || kKind != kW8a8))) release(stage.slot);
+      AL_EACH (i, kSums) {
+        sums_[i] += How == kByBlocks ? parts[i] * factors[i / 4 * 2 + i % 2]
+                    : How == kByRows ? parts[i] * stage.scale(i)
+                                     : parts[i] * token_scale(stage.slot, i) * stage.scale(i);
       }
-      al::issue_loads();  // every lane has its scales
-      release(turn_.slot);
+      if (How == kByBoth) release_scales(stage.slot);
+      if (!kAhead && left > 0) next = await_stage();
     }
+    if constexpr (How == kByRows && kKind == kW8a8) {
+      AL_EACH (i, kSums) sums_[i] *= token_scale(next.slot, i);
+      release_scales(next.slot);
+    }
+  }
+
+  AL_DEVICE void release_scales(u32 slot) const {
+    al::issue_loads();  // every lane has read them
+    release(slot);
   }
 
   AL_DEVICE void write_partial(const Piece& piece) const {

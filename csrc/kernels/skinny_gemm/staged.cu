@@ -5,6 +5,7 @@
 #define AL_RESIDENT_BLOCKS 2
 #include <al/dot.h>
 
+#include "../products/int4_vectors.h"
 #include "block.h"
 
 namespace skinny {
@@ -27,13 +28,6 @@ AL_DEVICE bool in_pairs([[maybe_unused]] const Params& p) {
   return false;
 }
 
-// Where a column of a piece is staged. For int4, the 16 words of a block find each of their nibbles' columns in a row.
-AL_DEVICE int place_of(int column) {
-  if (kKind != kInt4) return column;
-  return (column & -kInt4Block) + (column >> 1 & 3) * 16 + (column & 1) * 64 + (column >> 3 & 3) * 4 +
-         (column >> 5 & 3);
-}
-
 AL_DEVICE void stage(const Params& p, const Block& block, int slot, int first, int length, float* to) {
   const i64 row = block.input_row(slot);
   AL_NO_UNROLL
@@ -50,7 +44,7 @@ AL_DEVICE void stage(const Params& p, const Block& block, int slot, int first, i
       al::store(reinterpret_cast<T*>(to) + column, al::narrow<T>(values));
     } else {
       AL_UNROLL
-      for (int i = 0; i < N; ++i) to[place_of(column) + place_of(i)] = values[i];
+      for (int i = 0; i < N; ++i) to[staged_place(column) + staged_place(i)] = values[i];
     }
   }
 }
@@ -60,26 +54,6 @@ struct Row {
   const WeightElement* data;
   const u32* scales;
 };
-
-// The scale and the offset that turn 16 + code into a weight, for N words from `word` on.
-struct Int4Groups {
-  Floats scale, offset;
-};
-
-AL_DEVICE Int4Groups groups_of(const Params& p, const Row& row, int first, int word) {
-  const auto of = [&](int i) {
-    const int column = al::min<u32>(first + u32(word + i) / 16 * kInt4Block + u32(word + i) % 4 * 32, p.k - 1);
-    return row.scales[(column >> p.weight.column_shift) * kInt4ScaleRows];
-  };
-  auto words = al::Vec<u32, N>{} + of(0);
-  if (N > 1 && __builtin_expect(p.weight.column_shift < 7, 0)) {
-    const u32 four[] = {of(0), of(1), of(2), of(3)};
-    AL_UNROLL
-    for (int i = 0; i < N; ++i) words[i] = four[i % 4];
-  }
-  const Floats scale = al::bit_cast<Floats>(words & ~31u);
-  return {scale, ((0x1p23f - 16) - al::bit_cast<Floats>((words & 31u) | 0x4b000000u)) * scale};
-}
 
 // Adds N elements of each row, from element `at` of the piece on. They are `Whole` if contiguous and all inside k.
 template <int Slots, bool Whole>
@@ -99,13 +73,12 @@ AL_DEVICE void add(const Params& p, const Row (&rows)[kRows], int first, int at,
     multiply(r, al::widen(weights(rows[r].data)), at);
 #elif AL_WEIGHT == 3
     const auto words = al::bit_cast<al::Vec<u32, N> >(weights(rows[r].data));
-    const Int4Groups groups = groups_of(p, rows[r], first, at);
+    const Int4Groups<N> groups(p, rows[r].scales, first, at);
     Floats part = {}, x_sum = {};  // for one slot, scaling sums is less work than scaling weights
     AL_UNROLL
     for (u32 i = 0; i < 8; ++i) {
-      const auto moved = i < 5 ? words * (1u << (19 - 4 * i) % 32) : words >> (4 * i - 19) % 32;
-      const Floats codes = al::bit_cast<Floats>((moved & 0x780000u) | 0x41800000u);
-      const int place = u32(at) / 16 * kInt4Block + u32(at) % 16 + 16 * i;
+      const Floats codes = nibble_values(words, i);
+      const int place = nibble_place(at, i);
       const Floats input = al::widen(al::load<N>(x + place));
       part += codes * input, x_sum += input;
       if (Slots > 1) multiply(r, codes * groups.scale + groups.offset, place);

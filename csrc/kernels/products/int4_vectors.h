@@ -1,0 +1,45 @@
+// int4 weights as fp32 vectors, for kernels that stage x. A vector holds one nibble of each of N neighbouring words.
+#pragma once
+
+#include "operands.h"
+
+namespace products {
+
+// Where a column of x is staged, so that the 16 words of a block find each of their nibbles' columns in a row.
+AL_DEVICE int staged_place(int column) {
+  if (kKind != kInt4) return column;
+  return (column & -kInt4Block) + (column >> 1 & 3) * 16 + (column & 1) * 64 + (column >> 3 & 3) * 4 +
+         (column >> 5 & 3);
+}
+
+// The place of the first column that this nibble of the words from `word` on meets.
+AL_DEVICE int nibble_place(u32 word, int nibble) { return word / 16 * kInt4Block + word % 16 + 16 * nibble; }
+
+// 16 + code.
+template <class Words>
+AL_DEVICE auto nibble_values(Words words, u32 nibble) {
+  const auto moved = nibble < 5 ? words * (1u << (19 - 4 * nibble) % 32) : words >> (4 * nibble - 19) % 32;
+  return al::bit_cast<al::Vec<float, al::kLength<Words>>>((moved & 0x780000u) | 0x41800000u);
+}
+
+// What turns those into weights, for N words from `word` on of the columns from `first` on. `scales` are the row's.
+template <int N>
+struct Int4Groups {
+  al::Vec<float, N> scale, offset;
+
+  AL_DEVICE Int4Groups(const Product& p, const u32* scales, int first, int word) {
+    const auto of = [&](int i) {
+      const int column = al::min<u32>(first + u32(word + i) / 16 * kInt4Block + u32(word + i) % 4 * 32, p.k - 1);
+      return scales[(column >> p.weight.column_shift) * kInt4ScaleRows];
+    };
+    auto words = al::Vec<u32, N>{} + of(0);
+    if (N > 1 && __builtin_expect(p.weight.column_shift < 7, 0)) {
+      const u32 four[] = {of(0), of(1), of(2), of(3)};
+      AL_EACH (i, N) words[i] = four[i % 4];
+    }
+    scale = al::bit_cast<al::Vec<float, N>>(words & ~31u);
+    offset = ((0x1p23f - 16) - al::bit_cast<al::Vec<float, N>>((words & 31u) | 0x4b000000u)) * scale;
+  }
+};
+
+}  // namespace products
