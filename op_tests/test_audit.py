@@ -51,7 +51,7 @@ def test_fast_paths_hold_their_instructions(built_in):
         if engine := re.search(r"skinny_gemm_[a-z_]+_([01])_", name):
             halves = row["variant"].startswith("float16") or "w8a8" in name
             has_dot = re.match(r"gfx(9|1[01]|120)" if halves else r"gfx(950|11|120)", row["target"])
-            assert counts["matrix"] if engine[1] == "1" else counts["dot"] or not has_dot, name
+            assert counts["matrix"] if engine[1] == "1" else counts["dot"] or not has_dot or "float32" in name, name
 
 
 def test_the_norms_hold_their_converts_and_wide_stores(built_in):

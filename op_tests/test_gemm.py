@@ -108,7 +108,9 @@ def test_quantised_weights_with_awkward_operands(backend, dtype, rng, layout):
     ("group", "scales"), [(0, F32), (128, F32), (64, F32), (32, F32), (32, np.uint8), (128, np.uint8)]
 )
 def test_fp8_activations_as_rmsnorm_writes_them(backend, dtype, rng, flavour, group, scales):
-    tokens, outputs, k = (19, 35, 256) if backend.small else (203, 264, 640)
+    tokens, outputs, k = (
+        (19, 35, 256) if backend.small else (203, 264, 640) if "cpu" in backend.name else (1003, 2056, 640)
+    )
     x, scale = np.empty((tokens, k), flavour), np.empty((tokens, k // (group or k)), F32)
     source = normal(rng, x.shape, F32) * np.exp(rng.normal(size=(tokens, k // 32))).repeat(32, 1)
     al.rmsnorm_quant(x, source.astype(BF16), scale, np.ones(k, BF16), 1e-6, group_size=group)
@@ -169,7 +171,13 @@ def check_every_tile(backend, dtype, rng, form, splits=(1, 0, 2)):
         if width == 16:
             k *= 2
         weight, exact = make(
-            rng, {"fp8": "fp8-block", "w8a8": "fp8-block", "int4": "int4-128"}.get(form, "dense"), outputs, k, element
+            rng,
+            {"fp8": "fp8-block", "w8a8": "fp8-channel" if case == 2 else "fp8-block", "int4": "int4-128"}.get(
+                form, "dense"
+            ),
+            outputs,
+            k,
+            element,
         )
         x = values = normal(rng, (tokens, k), FN if form == "w8a8" else element)
         scale, bias = None, normal(rng, outputs, element)
@@ -178,7 +186,7 @@ def check_every_tile(backend, dtype, rng, form, splits=(1, 0, 2)):
             values = x.astype(np.float64) * scale
         if case == 3:
             x, weight = np.asfortranarray(x), np.asfortranarray(weight)
-        error = fp8_error(backend) if form == "w8a8" and case == 2 else reference.SUM_ERROR
+        error = fp8_error(backend) if form == "w8a8" and case >= 2 else reference.SUM_ERROR
         expected = reference.linear(values, exact, bias, sum_error=error)
         for pairing, split in itertools.product(range(2 if case >= 2 else 1), splits):
             out = Guarded(np.zeros((tokens, outputs), element))

@@ -67,6 +67,14 @@ def test_each_format_at_each_token_count(backend, dtypes, rng, kind):
             assert out.guards_intact()
 
 
+def test_float32(backend, rng):
+    for tokens, outputs, k in (1, 19, 2880), (3, 7, 1004), (9, 34, 1100), (2, 5, 77):
+        x, weight, bias = (normal(rng, shape, np.float32) for shape in [(tokens, k), (outputs, k), outputs])
+        for given in x, Guarded(x, "element-aligned").array:
+            got = linear(backend, given, weight, bias, workspace=np.empty(2 * x.size, np.uint8))
+            check(got, reference.linear(x, weight, bias))
+
+
 # What vLLM tests, as (tokens, K, outputs).
 UPSTREAM = {
     "dense": [

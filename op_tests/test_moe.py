@@ -162,7 +162,7 @@ def test_no_tokens():
         ({"limit": 0}, ValueError, "limit must be positive or None"),
         ({"limit": float("nan")}, ValueError, "limit must be positive or None"),
         ({"out": GOOD["x"]}, ValueError, "out must not overlap x"),
-        ({"workspace": np.empty(64, np.uint8)}, ValueError, "workspace must be at least 3744 contiguous bytes"),
+        ({"workspace": np.empty(64, np.uint8)}, ValueError, "workspace must be at least 5536 contiguous bytes"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

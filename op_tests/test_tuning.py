@@ -50,7 +50,7 @@ def chosen(target, shape, variant=DENSE, case=0):
 
 @pytest.mark.parametrize("target", [*targets.TESTED_GFX, "gfx906", "sm_80", "sm_90", "sm_120"])
 def test_every_shape_has_a_row(target):
-    for variant in (variant for variant in fresh_spec().variants() if variant["weight"] != "float32"):
+    for variant in fresh_spec().variants():
         for case in (0, 2) if variant["weight"] == "int4" else (0,):
             assert chosen(target, (tuning.UNBOUNDED,) * 3, variant, case)
 
@@ -71,7 +71,7 @@ def test_only_tiles_that_a_shape_can_reach_are_built(own_rows):
     before, other = built_tiles("gfx942"), built_tiles("gfx950")
     shadowed = ROW | {"up_to": {"tokens": 1}, "tile": ROW["tile"] | {"unroll": 8}}
     own_rows("gfx942", ROW | {"when": {"weight": ["dense"]}}, shadowed | {"when": {"weight": ["dense"]}})
-    assert built_tiles("gfx942") == ["skinny_gemm_plain_0_2_8_2_2_256", *(name for name in before if "silu" in name)]
+    assert built_tiles("gfx942") == ["skinny_gemm_plain_0_2_8_2_2_256", *(name for name in before if "plain" not in name)]
     assert built_tiles("gfx950") == other and built_tiles("cpu") == []
     assert not any("_8_2_2_" in name for name in built_tiles("gfx942", DENSE | {"weight": "int4"}))
 

@@ -25,7 +25,7 @@ MOST_GEMM_SLOTS = 32768  # AL_GEMM_MOE_MOST_SLOTS
 def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
     """Of integers, or of a planner's traced ones."""
     most = slots.min(MOST_GEMM_SLOTS) if isinstance(slots, Sym) else min(slots, MOST_GEMM_SLOTS)
-    return most * (256 + 6 * hidden + 4 * inner) + 16 * count + 256
+    return most * (256 + 6 * hidden + 4 * inner) + 16 * count + 2048
 
 
 def _format(weight: Any) -> str:

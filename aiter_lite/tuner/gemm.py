@@ -19,12 +19,14 @@ from .rows import HeldOut, Tuned, json_row, random_layer
 from .trials import build_candidates, time_choices
 
 MODULE = "gemm"
-MODES = ["dense", "fp8", "w8a8", "int4", "float32"]
+MODES = ["dense", "fp8", "w8a8", "w8a8t", "int4", "float32"]
 SPLITS = (1, 0, 2, 4)  # as AL_GEMM_SPLIT
-TILE_GAIN = 0.001  # a tile must save this share of the time, in the mean over shapes
+TILE_GAIN = 0.0004  # a tile must save this share of the time, in the mean over shapes
 TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048)
 LAYERS = [
     (1536, 8960),
+    (4608, 6144),
+    (9216, 4608),
     (5632, 2048),
     (3584, 3584),
     (8192, 3072),
@@ -51,11 +53,13 @@ _TMA = {  # rows, tokens and resident
         (64, 32, 2),
         (64, 64, 2),
         *itertools.product((64, 128, 192), (64, 128), [1]),
+        (128, 96, 1),
         (128, 192, 1),
         (192, 160, 1),
         (128, 256, 1),
     ],
-    "w8a8": [(64, 32, 2), (64, 64, 2), (64, 128, 1), (128, 64, 1), (128, 128, 1), (192, 128, 1), (128, 192, 1)],
+    "w8a8": [(64, 32, 2), (64, 64, 2), (128, 64, 1), (128, 128, 1)],
+    "w8a8t": [(64, 32, 2), (64, 64, 2), (64, 128, 2), (128, 128, 1), (192, 128, 1), (128, 192, 1)],
     "fp8": [(64, 32, 3), (64, 64, 2), (128, 64, 1), (128, 96, 1), (128, 128, 1)],
 }
 
@@ -63,8 +67,10 @@ _TMA = {  # rows, tokens and resident
 def candidates(target: Target, mode: str) -> tuple[str, list[Tile]]:
     """Their case too. The operands of a portable tile fit the least LDS of its vendor's GPUs."""
     if target.arch == "sm_90" and mode != "float32":
-        size = 128 if mode in ("dense", "w8a8") else 256
-        return "tma", [Tile(r, t, 16, t, size, 1, resident) for r, t, resident in _TMA.get(mode, _TMA["fp8"])]
+        size = 128 if mode in ("dense", "w8a8", "w8a8t") else 256
+        return "tma_groups" if mode == "w8a8" else "tma", [
+            Tile(r, t, 16, t, size, 1, resident) for r, t, resident in _TMA.get(mode, _TMA["fp8"])
+        ]
     shapes = [
         (64, 64, 32, 32),
         (128, 32, 32, 32),
@@ -95,10 +101,10 @@ def _speed(time: Timer, index: int, tile: Tile, places: int) -> tuple[int, int]:
 
 def _best_of_each(time: Timer, shape: Shape, tiles: Sequence[Tile], indices: Sequence[int], case: str) -> fit.Times:
     """The time of each tile on its best grid. Those far too wide or narrow are not tried."""
-    grids = list(itertools.product(range(2 if case == "tma" else 1), SPLITS))
+    grids = list(itertools.product(range(2 if case != "plain" else 1), SPLITS))
     widths = sorted(tile.tokens for tile in tiles)
     widest = next((width for width in widths if width >= shape[0]), widths[-1])
-    tried = [i for i, tile in enumerate(tiles) if min(shape[0] / 8, widths[-1] / 2) <= tile.tokens <= widest]
+    tried = [i for i, tile in enumerate(tiles) if min(shape[0] / 4, widths[-1] / 2) <= tile.tokens <= widest]
     times = np.full(len(tiles), np.inf)
     measured = time(shape, [(-1, indices[i], *grid) for i in tried for grid in grids])
     times[tried] = measured.reshape(len(tried), -1).min(axis=1)
@@ -122,23 +128,27 @@ def _timer(spec: ModuleSpec, device: Device, mode: str) -> Timer:
 
 def _tune(target: Target, device: Device, mode: str, units: int, held_out: int) -> Tuned:
     (case, listed), spec = candidates(target, mode), Config(BUILTIN_CONFIG).module(MODULE)
+    weight = mode.removesuffix("t")
     number = spec.entry["tuning"]["cases"].index(case)
-    clean = build_candidates(spec, target, [(mode, number, tile) for tile in listed], (1000, 1000))
+    clean = build_candidates(spec, target, [(weight, number, tile) for tile in listed], (1000, 1000))
     indices = list(itertools.compress(range(len(listed)), clean))
     tiles, time = [listed[index] for index in indices], _timer(spec, device, mode)
-    shapes = [(tokens, *layer) for tokens in TOKENS for layer in LAYERS]
+    shapes = [
+        (tokens, *layer) for tokens in TOKENS for layer in LAYERS[:: 1 if (mode, case) == ("dense", "tma") else 2]
+    ]
     times = np.array([_best_of_each(time, shape, tiles, indices, case) for shape in shapes])
 
-    kept = [indices[i] for i in few_tiles(times, 8 if case == "tma" else 2)]  # each is a kernel to build
+    kept = [indices[i] for i in few_tiles(times, 12 if case != "plain" else 2)]  # each is a kernel to build
     kept.sort(key=lambda index: (listed[index].tokens, listed[index].rows))
     tuned, rows = Tuned(mode, [], [], clean.count(False)), []
     for index in kept:
         tile = listed[index]
         speed = _speed(time, index, tile, units * (1 if case == "tma" and mode == "dense" else tile.resident))
-        up_to = {} if index == kept[-1] else {"tokens": TOKENS_PER_WIDTH * tile.tokens}
+        shallow = (mode, case) == ("dense", "tma") and tile.resident > 1  # too few stages for any but a few tokens
+        up_to = {} if index == kept[-1] else {"tokens": 64 if shallow else TOKENS_PER_WIDTH * tile.tokens}
         rows.append(
             tuning.Row(
-                {"weight": [mode]},
+                {"weight": [weight]},
                 number,
                 (up_to.get("tokens", tuning.UNBOUNDED), *[tuning.UNBOUNDED] * 2),
                 tile,
@@ -146,7 +156,7 @@ def _tune(target: Target, device: Device, mode: str, units: int, held_out: int) 
             )
         )
         launch = dict(zip(spec.entry["tuning"]["launch"], speed, strict=True))
-        tuned.rows.append(json_row(mode, case, up_to, tile._asdict(), launch, units))
+        tuned.rows.append(json_row(weight, case, up_to, tile._asdict(), launch, units))
 
     spec, rng = Config(BUILTIN_CONFIG).module(MODULE), np.random.default_rng(0)
     spec.rows[target], time = rows, _timer(spec, device, mode)
@@ -159,4 +169,5 @@ def _tune(target: Target, device: Device, mode: str, units: int, held_out: int) 
 
 
 def tune(target: Target, device: Device, modes: Sequence[str], units: int, held_out: int) -> Iterator[Tuned]:
-    return (_tune(target, device, mode, units, held_out) for mode in modes)
+    """Only Hopper has other tiles for fp8 whose scales do not change along K."""
+    return (_tune(target, device, mode, units, held_out) for mode in modes if mode != "w8a8t" or target.arch == "sm_90")

@@ -33,7 +33,7 @@ enum { AL_MOE_MOST_SLOTS = 512 };
  * *_order     null, or contiguous, with a row for each expert
  * top_k       at most AL_MOE_MOST_SLOTS
  * workspace   16-byte aligned, of min(tokens * top_k, AL_MOE_MOST_SLOTS) * (256 + 6 * hidden + 4 * inner) bytes,
- *             and 16 * experts + 256 more */
+ *             and 16 * experts + 2048 more */
 al_status al_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts, int64_t top_k, void* out,
                  const int64_t* out_strides, const void* x, const int64_t* x_layout, const void* gate_up,
                  const void* gate_up_scale, const int64_t* gate_up_layout, const int32_t* gate_up_order,

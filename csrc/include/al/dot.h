@@ -20,7 +20,7 @@ namespace al {
 
 // Whether dot() is an instruction for each pair. AMD's may take subnormal operands for zero.
 template <class T>
-constexpr bool kHasDot = kSame<T, f16> ? AL_DOT_F16 : AL_DOT_BF16;
+constexpr bool kHasDot = kSame<T, f16> ? AL_DOT_F16 : kSame<T, bf16> && AL_DOT_BF16;
 
 // sum + a[0] * b[0] + ... + a[N - 1] * b[N - 1], for an even N.
 template <class T, int N>

@@ -3,27 +3,38 @@
 
 #include "routing.h"
 
-// A token's slots are added in their order, and an unused one is never multiplied.
+namespace experts {
+
+// A token's slots are added in their order, and an unused one is never multiplied. So many loads overlap.
+template <int AtOnce, int N>
+AL_DEVICE al::Vec<float, N> weighted_sum(const CombineParams& p, int token, int column) {
+  const int top_k = p.choices.top_k;
+  al::Vec<float, N> sums = {};
+  for (int begun = 0; begun < top_k; begun += AtOnce) {
+    AL_EACH (j, AtOnce) {
+      const int choice = al::min(begun + j, top_k - 1), slot = token * top_k + choice;
+      const bool used = (expert_of(p.choices, token, choice) >= 0) & (begun + j < top_k);
+      const int row = p.places ? p.places[slot] * used : slot;
+      const auto term = al::widen(al::load<N>(p.partials + i64(row) * partial_pitch(p.hidden) + column)) *
+                        read<AL_DTYPE>(p.weights, token, choice);
+      sums += used ? term : al::Vec<float, N>{};
+    }
+  }
+  return sums;
+}
+
+}  // namespace experts
+
+// block_y() is the token.
 AL_KERNEL(experts_combine, p) {
   using namespace experts;
-  constexpr int N = al::kVector<float>, kAtOnce = al::kGpu ? 8 : 1;
-  using Floats = al::Vec<float, N>;
-  const int token = al::block_y(), top_k = p.choices.top_k;
-  const int end = al::min(p.hidden, (al::block_x() + 1) * kCombineColumns);
+  constexpr int N = al::kVector<float>;
+  const int token = al::block_y(), end = al::min(p.hidden, (al::block_x() + 1) * kCombineColumns);
   al::wait_for_inputs();
   AL_NO_UNROLL
   for (int column = al::block_x() * kCombineColumns + al::thread_x() * N; column < end; column += kCombineThreads * N) {
-    Floats sums = {};
-    for (int begun = 0; begun < top_k; begun += kAtOnce) {
-      AL_UNROLL
-      for (int j = begun; j < begun + kAtOnce; ++j) {  // with no branch, so that the loads overlap
-        const int choice = al::min(j, top_k - 1);
-        const bool used = (expert_of(p.choices, token, choice) >= 0) & (j < top_k);
-        const float* partial = p.partials + (i64(token) * top_k + choice) * partial_pitch(p.hidden) + column;
-        const Floats term = al::widen(al::load<N>(partial)) * read<AL_DTYPE>(p.weights, token, choice);
-        sums += used ? term : Floats{};
-      }
-    }
-    write<AL_DTYPE>(p.out, token, column, end - column, sums);
+    const bool many = al::kGpu && p.choices.top_k > 4;
+    write<AL_DTYPE>(p.out, token, column, end - column,
+                    many ? weighted_sum<8, N>(p, token, column) : weighted_sum<2, N>(p, token, column));
   }
 }

@@ -43,6 +43,7 @@ struct CombineParams {
   Table weights, out;     // T or fp32
   const float* partials;  // [slots, partial_pitch(hidden)]
   int hidden;
+  const i32* places = nullptr;  // the row of each slot that names an expert; if null, its own number
 };
 
 constexpr int kCombineColumns = 512, kCombineThreads = al::block_size(128);  // of a block

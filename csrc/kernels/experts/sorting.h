@@ -5,12 +5,16 @@
 
 namespace experts {
 
+constexpr int kBand = 8;
+
 struct Batch {
   i32 expert, first, count;  // `first` is a place in the sorted slots
+  i32 band_first, band;      // the run of up to kBand batches of its expert that it is in
 };
 
 struct Sorted {
-  i32* slots;  // those that name no expert are left out, and -1 fills the end
+  i32* slots;   // those that name no expert are left out, and -1 fills the end
+  i32* places;  // of each slot among those, if it has one
   Batch* batches;
   i32* batch_count;
 };

@@ -54,11 +54,12 @@ AL_KERNEL(experts_sort, p) {
 
   int place = first;
   for (int other = 0; other < thread; ++other) place += found[other];
-  each_own_slot(p, [&](int slot) { p.sorted.slots[place++] = slot; });
+  each_own_slot(p, [&](int slot) { p.sorted.places[slot] = place, p.sorted.slots[place++] = slot; });
   const int count = p.counts[expert], batches = u32(count + p.batch_slots - 1) / p.batch_slots;
   for (int i = thread; i < batches; i += kThreads) {
-    p.sorted.batches[first_batch + i] = {expert, first + i * p.batch_slots,
-                                         al::min(count - i * p.batch_slots, p.batch_slots)};
+    const int before = i * p.batch_slots, band = i / kBand * kBand;
+    p.sorted.batches[first_batch + i] = {expert, first + before, al::min(count - before, p.batch_slots),
+                                         first_batch + band, al::min(batches - band, kBand)};
   }
   if (expert + 1 < p.choices.experts) return;
   for (int i = first + count + thread; i < p.slots; i += kThreads) p.sorted.slots[i] = -1;

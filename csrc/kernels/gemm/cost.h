@@ -11,11 +11,11 @@ struct Speed {
 };
 
 // Fitted to sweeps on Hopper. The rates are for each compute unit.
-constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 35;
+constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 32;
 constexpr float kFinishNs = 1400;                     // for the launch that adds partial sums
 constexpr float kPairFactor = 0.973f, kPairNs = 250;  // pairs load less, and start later
 constexpr float kStraddleFactor = 1.1f;  // Stream-K's blocks are at different places in K, so L2 merges fewer requests
-constexpr float kAloneFactor = 0.55f;    // for a block whose compute unit has room for more
+constexpr float kAloneFactor = 0.85f;    // for a block whose compute unit has room for more
 constexpr float kBurstNs = 50'000,
                 kPowerRows = 8;     // a longer run is held back by power, of which small tiles draw more
 constexpr float kIdleGain = 0.06f;  // in clock rate, from the power that idle units leave

@@ -256,7 +256,7 @@ class Block {
 AL_KERNEL(gemm_cpu, p) {
   using namespace gemm;
   Buffers buffers;
-  const Piece piece = whole_tile(p, token_tiles(p), al::block_x(), 0);
+  const Piece piece = whole_tile(p, al::block_x(), 0);
 #if defined(AL_DOT_PAIRS) && AL_WEIGHT == 0
   if constexpr (al::kSame<T, al::bf16>) {
     if (al::has_dot_pairs()) return Block<true>(p, piece, buffers).run();

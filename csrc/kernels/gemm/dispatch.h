@@ -61,8 +61,11 @@ inline bool suits(const Product& p, Case wanted) {
   }
   const bool transposed = w.column != 1 || p.x.column != 1;
   if (transposed && (kKind != kDense || (p.gated && p.outputs % 16))) return false;  // a box starts on 16 bytes
-  return transposed == (wanted == kTmaTransposed) && boxed_weight(p, 0).is_mappable() && boxed_x(p, 0).is_mappable() &&
-         group_shift >= 7 && !p.x.e8m0 && in_reach(p.slots, p.x.scale_row, 0, 0);
+  return wanted == (transposed                           ? kTmaTransposed
+                    : kKind == kW8a8 && group_shift < 31 ? kTmaGroups
+                                                         : kTma) &&
+         boxed_weight(p, 0).is_mappable() && boxed_x(p, 0).is_mappable() && group_shift >= 7 && !p.x.e8m0 &&
+         in_reach(p.slots, p.x.scale_row, 0, 0);
 }
 
 // For experts, `token_tiles` is an estimate.
@@ -74,7 +77,7 @@ inline void count_tiles(Params& p, int rows, int tokens, int depth, bool pairs) 
   if (p.choices.ids.data) {
     const int active = al::max(al::min(p.slots, p.choices.experts), 1), usual = p.slots / active;
     const u32 each = al::ceil_div(usual + usual / 4, tokens);
-    p.token_tiles = active * each, most = al::min(most, al::max(each, 2u));
+    p.token_tiles = active * each, most = al::min<u32>(each, experts::kBand);
   }
   p.band = al::ceil_div(p.token_tiles, al::ceil_div(p.token_tiles, most));
   p.gang = 1, p.split_sets = p.sharers = 0;
@@ -128,7 +131,7 @@ inline Choice choose(Params p, const Limits& limits) {
   Choice best;
   const bool named = limits.forced && limits.forced[AL_GEMM_TILE] >= 0;
   const i64 tokens = p.choices.ids.data ? p.slots / al::max(p.choices.experts, 1) : p.slots;
-  constexpr Case kCases[] = {kTma, kTmaTransposed, kPlain, kGeneral};
+  constexpr Case kCases[] = {kTma, kTmaTransposed, kTmaGroups, kPlain, kGeneral};
   for (const Case wanted : kCases) {
     if (best.built || !limits.allows(AL_GEMM_CASE, wanted) || !suits(p, wanted)) continue;
     for (const LaunchRow* row = kLaunchRows; row->tile >= 0; ++row) {

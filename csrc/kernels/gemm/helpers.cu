@@ -9,8 +9,7 @@ AL_KERNEL(gemm_finish, p) {
   using namespace gemm;
   constexpr int kAtOnce = 4;
   const u32 tile = al::block_y() >> p.paired(), set = tile / p.gang;
-  Piece piece = whole_tile(p, p.token_tiles, p.token_tiles * p.row_tiles - p.split_sets * p.gang + tile,
-                           al::block_y() & p.paired());
+  Piece piece = whole_tile(p, p.token_tiles * p.row_tiles - p.split_sets * p.gang + tile, al::block_y() & p.paired());
   const int first = sharer_of(p, set * p.stages), last = sharer_of(p, (set + 1) * p.stages - 1);
   const u32 at = al::block_x() * kFinishSums + al::thread_x() * 4, token = at / p.tile_rows;
   al::wait_for_inputs();

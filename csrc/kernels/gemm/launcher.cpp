@@ -22,8 +22,10 @@ al_status run_experts(const Layer& layer, Arena arena, al_stream stream) {
   static_cast<Product&>(up) = layer.up, static_cast<Product&>(down) = layer.down;
   const int slots = up.slots;
   i32* counts = arena.take<i32>(al::max(up.choices.experts, 1));
-  up.sorted = down.sorted = {arena.take<i32>(slots), arena.take<experts::Batch>(slots), arena.take<i32>(1)};
-  down.scatters = true;
+  up.sorted = down.sorted = {arena.take<i32>(slots), arena.take<i32>(slots), arena.take<experts::Batch>(slots),
+                             arena.take<i32>(1)};
+  experts::CombineParams sum = layer.sum;
+  sum.places = up.sorted.places;
   T* scratch = arena.take<T>(0);
 
   // The batches are cut once, so the down product takes the first one's tile if it can, and else they fit the narrower.
@@ -45,7 +47,7 @@ al_status run_experts(const Layer& layer, Arena arena, al_stream stream) {
   if (!status && up.outputs) status = launch(up, first, units, stream);
   if (!status && down.order) status = prepare(down, down.sorted.slots, scratch, stream);
   if (!status) status = launch(down, second, units, stream);
-  return status ? status : experts::combine(layer.sum, slots / up.choices.top_k, stream);
+  return status ? status : experts::combine(sum, slots / up.choices.top_k, stream);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace gemm {
 
 using namespace products;
 
-enum Case { kPlain, kGeneral, kTma, kTmaTransposed };  // as in configs/modules.json
+enum Case { kPlain, kGeneral, kTma, kTmaTransposed, kTmaGroups };  // as in configs/modules.json
 
 // A kernel's compile-time shape. See docs/tuning.md.
 struct Tile {
@@ -37,7 +37,6 @@ struct Tile {
 // stages of `split_sets` such sets evenly, and write partial sums, which gemm_finish adds.
 struct Params : Product {
   experts::Sorted sorted;  // if it has batches, they take the place of the tiles along the tokens
-  bool scatters;           // row i of x gives row sorted.slots[i] of the result
 
   int tile_rows, tile_tokens;  // of a block
   bool pairs;                  // two blocks in a cluster take neighbouring tokens, and each loads half of their weights

@@ -33,12 +33,19 @@ AL_DEVICE u32 token_tiles(const Params& p) {
   return p.sorted.batches ? al::max(*p.sorted.batch_count, 0) : p.token_tiles;
 }
 
-AL_DEVICE Piece whole_tile(const Params& p, u32 across, u32 tile, u32 rank) {
-  const u32 band = tile / (p.band * p.row_tiles), inside = tile - band * p.band * p.row_tiles;
-  const u32 width = al::min(p.band, across - band * p.band);
-  const u32 down = inside / width, along = ((band * p.band + inside - down * width) << p.paired()) + rank;
+// Tiles are numbered band by band, and within a band along the tokens first.
+AL_DEVICE Piece whole_tile(const Params& p, u32 tile, u32 rank) {
+  u32 band_first, width;
+  if (p.sorted.batches) {
+    const experts::Batch& near = p.sorted.batches[tile / p.row_tiles];
+    band_first = near.band_first, width = near.band;
+  } else {
+    band_first = tile / (p.band * p.row_tiles) * p.band, width = al::min(p.band, p.token_tiles - band_first);
+  }
+  const u32 inside = tile - band_first * p.row_tiles, down = inside / width;
+  const u32 along = ((band_first + inside - down * width) << p.paired()) + rank;
   const int first = along * p.tile_tokens;
-  experts::Batch batch{0, first, al::min(p.slots - first, p.tile_tokens)};
+  experts::Batch batch{0, first, al::min(p.slots - first, p.tile_tokens), 0, 0};
   if (p.sorted.batches) batch = p.sorted.batches[along];
   return {batch.expert, batch.first, batch.count, int(down * p.tile_rows), 0, int(p.stages), -1};
 }
@@ -57,7 +64,7 @@ class Pieces {
   AL_DEVICE bool next(Piece& piece) {
     const Params& p = al::reread(p_);
     const u32 worker = al::block_x() >> p.paired(), rank = al::block_x() & p.paired();
-    const u32 across = token_tiles(p), whole = across * p.row_tiles - p.split_sets * p.gang;
+    const u32 whole = token_tiles(p) * p.row_tiles - p.split_sets * p.gang;
     u32 tile = next_, begin = 0, end = p.stages;
     next_ += p.workers;
     int partial = -1;
@@ -70,7 +77,7 @@ class Pieces {
       tile = whole + (set - sharer) * p.gang + worker, partial = al::block_x() + (set * p.gang << p.paired());
       begin = al::max(first, origin) - origin, end = al::min(last - origin, end);
     }
-    piece = whole_tile(p, across, tile, rank);
+    piece = whole_tile(p, tile, rank);
     piece.first_stage = begin, piece.end_stage = end, piece.partial = partial;
     return true;
   }
@@ -87,7 +94,7 @@ AL_DEVICE void finish(const Params& p, const Piece& piece, int t, int r, Sums su
   if (count <= 0) return;
   auto values = sums(r);
   if (p.gated) values = experts::swiglu(values, sums(r + p.tile_rows / 2), p.limit);
-  write_results(p, p.scatters ? p.sorted.slots[piece.first_token + t] : piece.first_token + t, column, count, values);
+  write_results(p, piece.first_token + t, column, count, values);
 }
 
 // On a GPU, a block leaves the sums of some tokens in LDS as [token][Rows + kSumsPadding], and its threads share this.

@@ -13,10 +13,12 @@ using namespace al::hopper;
 constexpr Tile kTile{AL_TILE_CASE, AL_TILE_FIELDS};
 constexpr int kRows = kTile.rows, kTokens = kTile.tokens, kDepth = kKind == kDense ? 64 : 128;
 constexpr int kGroups = kRows / 64, kMultiplyingWaves = 4 * kGroups;
+constexpr bool kStagesScales = kKind == kW8a8 ? kTile.for_case == kTmaGroups : kScaled;
 constexpr bool kMayTranspose = kTile.for_case == kTmaTransposed;
 static_assert(kKind != kFloat32 && kRows <= 192 && kTile.wave_rows == 16 && kTile.wave_tokens == kTokens &&
                   kTile.depth() == kDepth,
               "a TMA tile has up to 192 rows, 16 for each wave, and 128 bytes; or 256 if only the weight is quantised");
+static_assert(kTile.for_case != kTmaGroups || kKind == kW8a8, "tma_groups is for fp8 on both sides");
 static_assert(!kMayTranspose || (kKind == kDense && kRows == 128 && kTokens % 64 == 0),
               "only 16-bit boxes of 64 x 64 can be transposed");
 
@@ -28,14 +30,14 @@ struct Operands {
 };
 
 struct Scales {
-  u32 rows[kScaled ? kRows : 2];
-  float tokens[kKind == kW8a8 ? kTokens : 2];
+  u32 rows[kStagesScales ? kRows : 2];
+  float tokens[kTile.for_case == kTmaGroups ? kTokens : 2];
 };
 
-// The results leave through two buffers in turn: as boxes of 16-bit values for each warpgroup, or as sums to drain.
-constexpr int kDrainedTokens = kTokens > 64 ? 32 : 16;
+// The results leave through a few buffers in turn: as boxes of 16-bit values for each warpgroup, or as sums to drain.
+constexpr int kDrainedTokens = kTokens > 64 ? 32 : 16, kOutBoxes = kTokens > 64 ? 4 : 2;
 union Results {
-  u8 boxes[kGroups][2][kTmaOutTokens * 128];
+  u8 boxes[kGroups][kOutBoxes][kTmaOutTokens * 128];
   float sums[2][kDrainedTokens * (kRows + kSumsPadding)];
 };
 
@@ -59,10 +61,13 @@ struct Turn {
   }
 };
 
-AL_DEVICE bool is_transposed(i64 column_stride) { return kMayTranspose && column_stride != 1; }
+// Shared memory has little time for loads beside wgmma's, and a lane would need the scale of every fourth token. So
+// where the weight's rows share theirs, a square tile swaps the operands: x is A, and a lane reads its two tokens'
+// scales itself.
+constexpr bool kMaySwap = kTile.for_case == kTmaGroups && kRows == 128 && kTokens == 128;
+AL_DEVICE bool swaps(const Params& p) { return kMaySwap && (p.weight.row_shift >= 7 || p.weight.scale_row == 0); }
 
-// Tokens with one scale each need it only at the end.
-AL_DEVICE bool has_token_groups(const Params& p) { return kKind == kW8a8 && p.x.column_shift < 31; }
+AL_DEVICE bool is_transposed(i64 column_stride) { return kMayTranspose && column_stride != 1; }
 
 AL_DEVICE Corner weight_corner(const Params& p, const Piece& piece, int stage, int row) {
   if (is_transposed(p.weight.column)) return {2 * row, stage * kDepth, piece.expert};
@@ -134,7 +139,7 @@ AL_DEVICE void load_scales(const Params& p, Shared& shared) {
       Scales& to = shared.scales[slot];
       const i32 group = (stage * kDepth >> p.weight.column_shift) * i32(p.weight.scale_column);
       AL_EACH (i, kRowPasses) copy_word(to.rows + i * al::kWave + lane, first + (rows[i] + group));
-      if (kKind == kW8a8 && (has_token_groups(p) || stage == piece.end_stage - 1)) {
+      if (kKind == kW8a8) {
         const float* from =
             static_cast<const float*>(p.x.scale) + (stage * kDepth >> p.x.column_shift) * p.x.scale_column;
         AL_EACH (i, kTokenPasses) {

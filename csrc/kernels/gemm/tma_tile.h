@@ -11,10 +11,6 @@ namespace {
 constexpr int kSums = kTokens / 2;
 using Words = al::Vec<u32, 4>;
 
-// What scales a stage's sums: the weight's rows alone; the tokens and one block of the weight; or tokens and rows.
-enum Scaling { kByRows, kByBlocks, kByBoth };
-constexpr bool kHasRoomForFactors = kTokens <= 128 && kGroups <= 2;
-
 class Multiplier {
  public:
   AL_DEVICE Multiplier(const TileParams& p, Shared& shared, u32 wave) : p_(p), shared_(shared), wave_(wave) {}
@@ -25,16 +21,18 @@ class Multiplier {
     AL_NO_UNROLL
     for (Pieces pieces(p_); pieces.next(piece);) {
       const int stages = piece.end_stage - piece.first_stage;
-      if constexpr (kKind == kW8a8) {
-        if (!has_token_groups(p_)) {
-          add_scaled<kByRows>(stages);
-        } else if (kHasRoomForFactors && p_.weight.row_shift >= 4) {
-          add_scaled<kByBlocks>(stages);
-        } else {
-          add_scaled<kByBoth>(stages);
+      if constexpr (kMaySwap) {
+        if (swaps(p_)) {
+          add_swapped(piece);
+          piece.partial >= 0 ? write_swapped_partial(piece)
+          : p_.has_out_map   ? write_swapped_boxes(piece)
+                             : write_any<true>(piece);
+          continue;
         }
-      } else if constexpr (kScaled) {
-        add_scaled<kByRows>(stages);
+      }
+      if constexpr (kScaled) {
+        add_scaled(stages);
+        if constexpr (!kStagesScales) scale_sums(piece);
       } else if (is_transposed(p_.weight.column)) {
         is_transposed(p_.x.column) ? add_dense<kMayTranspose, kMayTranspose>(stages)
                                    : add_dense<kMayTranspose, false>(stages);
@@ -42,11 +40,15 @@ class Multiplier {
         add_dense<false, kMayTranspose>(stages);
       }
       if (piece.partial >= 0) {
-        write_partial(piece);
+        write_floats(piece.partial_sums(p_), kRows, piece.tokens);
+      } else if (p_.out.wide && p_.out.column == 1 && !p_.bias.data && !p_.gate.data &&
+                 piece.first_row + kRows <= p_.outputs) {
+        write_floats(static_cast<float*>(p_.out.data) + piece.first_token * p_.out.row + piece.first_row, p_.out.row,
+                     piece.tokens);
       } else if (p_.has_out_map) {
         write_boxes(piece);
       } else {
-        write_any(piece);
+        write_any<false>(piece);
       }
     }
     if (group() == 0) take_turn();
@@ -62,12 +64,14 @@ class Multiplier {
 
   // wgmma's descriptors of a slot.
   struct Described {
-    u32 weight, x;
+    u32 a, b;
   };
 
+  template <bool Swapped>
   AL_DEVICE Described describe(u32 slot) const {
-    const u32 first = operand_at(al::shared_address(shared_.operands)) + uniform(slot) * (sizeof(Operands) / 16);
-    return {first + group() * (64 * kWeightRowBytes / 16), first + u32(sizeof(Operands::weight) / 16)};
+    const u32 weight = operand_at(al::shared_address(shared_.operands)) + uniform(slot) * (sizeof(Operands) / 16);
+    const u32 x = weight + sizeof(Operands::weight) / 16, own = group() * (64 * kWeightRowBytes / 16);
+    return Swapped ? Described{x + own, weight} : Described{weight + own, x};
   }
 
   // Both blocks of a pair write to a slot, so each must hear that it is free.
@@ -80,7 +84,7 @@ class Multiplier {
     AL_NO_UNROLL
     for (int stage = 0; stage < stages; ++stage, turn_.advance()) {
       shared_.full[turn_.slot].wait(turn_.parity);
-      const auto [a, b] = describe(turn_.slot);
+      const auto [a, b] = describe<false>(turn_.slot);
       begin_multiplies();
       AL_EACH (i, 4) {
         Wide<kTokens>::multiply<T, TransposedWeight, TransposedX>(sums_, a + i * (TransposedWeight ? 128 : 2),
@@ -134,75 +138,119 @@ class Multiplier {
 
   AL_DEVICE Landed await_stage() {
     shared_.full[turn_.slot].wait(turn_.parity);
-    const u32* scales = shared_.scales[turn_.slot].rows;
-    const Landed landed{turn_.slot, {scales[row(0)], scales[row(2)]}};
+    const Scales& scales = shared_.scales[turn_.slot];
+    Landed landed{turn_.slot, {}};
+    AL_EACH (i, kStagesScales ? 2 : 0) landed.words[i] = scales.rows[row(2 * i)];
     turn_.advance();
     return landed;
   }
 
+  template <bool Swapped>
   AL_DEVICE void start_multiplies(const Landed& stage, float (&parts)[kSums]) const {
-    const Described at = describe(stage.slot);
+    const Described at = describe<Swapped>(stage.slot);
     if constexpr (kKind == kW8a8) {
       begin_multiplies();
-      AL_EACH (i, 4) Wide<kTokens>::multiply<u8>(parts, at.weight + 2 * i, at.x + 2 * i, i > 0);
+      AL_EACH (i, 4) Wide<kTokens>::multiply<u8>(parts, at.a + 2 * i, at.b + 2 * i, i > 0);
     } else {
       Words a[8];
       AL_EACH (i, 8) a[i] = widened(shared_.operands[stage.slot].weight, i, stage.words);
       AL_EACH (i, 8) hold(a[i].at);
       take_turn();
       begin_multiplies();
-      AL_EACH (i, 8) Wide<kTokens>::multiply<T>(parts, a[i], at.x + i / 4 * (kTokens * 8) + i % 4 * 2, i > 0);
+      AL_EACH (i, 8) Wide<kTokens>::multiply<T>(parts, a[i], at.b + i / 4 * (kTokens * 8) + i % 4 * 2, i > 0);
     }
     end_multiplies();
     pass_turn();
   }
 
-  AL_DEVICE float token_scale(u32 slot, int sum) const {
-    return al::arch::load<al::Vec<float, 2>>(shared_.scales[slot].tokens + token(sum & ~1))[sum % 2];
-  }
-
-  // Each stage is summed apart, and then scaled. What need not wait for its sums is done while they are made.
-  template <Scaling How>
+  // Each stage is summed apart, and then scaled. That also bounds the error of fp8's instruction, which keeps few bits.
   AL_DEVICE void add_scaled(int stages) {
-    AL_EACH (i, kSums) sums_[i] = 0;
+    constexpr bool kByTokens = kTile.for_case == kTmaGroups;
     constexpr bool kAhead = kTile.resident < 3;  // else registers are short
+    AL_EACH (i, kSums) sums_[i] = 0;
     Landed next = await_stage();
     AL_NO_UNROLL
     for (int left = stages - 1; left >= 0; --left) {
       const Landed stage = next;
-      float parts[kSums], factors[kSums / 2];
-      start_multiplies(stage, parts);
-      if constexpr (How == kByBlocks) {
-        al::issue_loads();  // or these would delay the last multiply
-        AL_EACH (i, kSums / 2) factors[i] = token_scale(stage.slot, i / 2 * 4 + i % 2) * stage.scale(0);
-        hold(factors);
-      }
+      float parts[kSums];
+      start_multiplies<false>(stage, parts);
       if (kAhead && left > 0) next = await_stage();
       wait_for_multiplies<0>();
       hold(parts);
-      if (How == kByBlocks || (How == kByRows && (left > 0 || kKind != kW8a8))) release(stage.slot);
-      AL_EACH (i, kSums) {
-        sums_[i] += How == kByBlocks ? parts[i] * factors[i / 4 * 2 + i % 2]
-                    : How == kByRows ? parts[i] * stage.scale(i)
-                                     : parts[i] * token_scale(stage.slot, i) * stage.scale(i);
+      if constexpr (kByTokens) {
+        const float* scales = shared_.scales[stage.slot].tokens;
+        AL_EACH (i, kSums)
+          sums_[i] += parts[i] * al::arch::load<al::Vec<float, 2>>(scales + token(i & ~1))[i % 2] * stage.scale(i);
+        al::issue_loads();  // every lane has read them
+        release(stage.slot);
+      } else {
+        release(stage.slot);
+        AL_EACH (i, kSums) sums_[i] += kStagesScales ? parts[i] * stage.scale(i) : parts[i];
       }
-      if (How == kByBoth) release_scales(stage.slot);
       if (!kAhead && left > 0) next = await_stage();
     }
-    if constexpr (How == kByRows && kKind == kW8a8) {
-      AL_EACH (i, kSums) sums_[i] *= token_scale(next.slot, i);
-      release_scales(next.slot);
+  }
+
+  AL_DEVICE void add_swapped(const Piece& piece) {
+    const float* tokens[2];
+    AL_EACH (i, 2) tokens[i] = static_cast<const float*>(p_.x.scale) + piece.token(row(2 * i)) * p_.x.scale_row;
+    const auto* rows = reinterpret_cast<const float*>(weight_scales(p_, 0, piece.first_row));
+    const auto scales_of = [&](int stage) {
+      const u32 column = al::min(stage, piece.end_stage - 1) * kDepth;
+      const i64 at = (column >> p_.x.column_shift) * p_.x.scale_column;
+      return al::Vec<float, 4>{tokens[0][at], tokens[1][at],
+                               rows[(column >> p_.weight.column_shift) * p_.weight.scale_column]};
+    };
+    AL_EACH (i, kSums) sums_[i] = 0;
+    auto next = scales_of(piece.first_stage);
+    AL_NO_UNROLL
+    for (int stage = piece.first_stage; stage < piece.end_stage; ++stage, turn_.advance()) {
+      float parts[kSums];
+      shared_.full[turn_.slot].wait(turn_.parity);
+      start_multiplies<true>({turn_.slot, {}}, parts);
+      const float scales[] = {next[0] * next[2], next[1] * next[2]};
+      next = scales_of(stage + 1);
+      wait_for_multiplies<0>();
+      hold(parts);
+      release(turn_.slot);
+      AL_EACH (i, kSums) sums_[i] += parts[i] * scales[i / 2 % 2];
     }
   }
 
-  AL_DEVICE void release_scales(u32 slot) const {
-    al::issue_loads();  // every lane has read them
-    release(slot);
+  // By scales that do not change along K.
+  AL_DEVICE void scale_sums(const Piece& piece) {
+    const auto of_row = [&](int sum) { return al::bit_cast<float>(*weight_scales(p_, 0, piece.row(p_, row(sum)))); };
+    const float* tokens = static_cast<const float*>(p_.x.scale);
+    const float rows[] = {of_row(0), of_row(2)};
+    if (p_.x.scale_row == 0) {
+      const float both[] = {rows[0] * *tokens, rows[1] * *tokens};
+      AL_EACH (i, kSums) sums_[i] *= both[i / 2 % 2];
+    } else {
+      AL_EACH (i, kSums) sums_[i] *= rows[i / 2 % 2] * tokens[piece.token(token(i)) * i32(p_.x.scale_row)];
+    }
   }
 
-  AL_DEVICE void write_partial(const Piece& piece) const {
-    float* to = piece.partial_sums(p_) + token(0) * kRows + row(0);
-    AL_EACH (i, kSums) to[(i / 4 * 8 + i % 2) * kRows + i / 2 % 2 * 8] = sums_[i];
+  AL_DEVICE void write_swapped_partial(const Piece& piece) const {
+    float* to = piece.partial_sums(p_) + row(0) * kRows + token(0);
+    AL_EACH (i, kSums / 2)
+      al::arch::store(to + i % 2 * 8 * kRows + i / 2 * 8, al::Vec<float, 2>{sums_[2 * i], sums_[2 * i + 1]});
+  }
+
+  // Straight from the registers. Eight lanes fill 32 bytes.
+  AL_DEVICE void write_floats(float* to, i64 pitch, int tokens) const {
+    to += token(0) * pitch + row(0), tokens -= token(0);
+    AL_EACH (j, kTokens / 8) {
+      AL_EACH (i, 4) {
+        if (8 * j + i % 2 < tokens) to[i % 2 * pitch + i / 2 * 8] = sums_[4 * j + i];
+      }
+      to += 8 * pitch;
+    }
+  }
+
+  AL_DEVICE Words narrowed(int first) const {
+    al::Vec<float, 8> values;
+    AL_EACH (i, 8) values[i] = sums_[first + i];
+    return al::narrow<T>(values).image;
   }
 
   // The usual result: 16-bit, with at most a bias for each output. The TMA writes it while the next tile is multiplied.
@@ -214,14 +262,12 @@ class Multiplier {
     }
     const u32 place = (lane() / 16 * 8 + lane() % 8) * 128 + ((wave_ % 4 * 2 + lane() / 8 % 2) ^ lane() % 8) * 16;
     AL_EACH (box, al::ceil_div(kTokens, kTmaOutTokens)) {
-      u8* buffer = shared_.results.boxes[group()][buffer_ ^= 1];
+      u8* buffer = shared_.results.boxes[group()][buffer_++ % kOutBoxes];
       AL_EACH (part, al::min(kTmaOutTokens, kTokens - box * kTmaOutTokens) / 16) {
-        al::Vec<float, 8> values;
-        AL_EACH (i, 8) values[i] = sums_[box * kTmaOutTokens / 2 + 8 * part + i];
-        store_transposed(buffer + part * 16 * 128 + place, al::narrow<T>(values).image);
+        store_matrices<true>(buffer + part * 16 * 128 + place, narrowed(box * kTmaOutTokens / 2 + 8 * part));
       }
       publish_stores();
-      if (is_leader()) wait_for_stores<0>();  // which frees the other buffer for the next box
+      if (is_leader()) wait_for_stores<kOutBoxes - 2>();  // which frees the next buffer
       meet<kGroup>(1 + group());
       if (is_leader()) {
         store_box(p_.out_map, {2 * (piece.first_row + 64 * int(group())), piece.first_token + box * kTmaOutTokens, 0},
@@ -230,12 +276,38 @@ class Multiplier {
     }
   }
 
+  // A warpgroup has four boxes: two along the rows, for each pair of its waves.
+  AL_DEVICE void write_swapped_boxes(const Piece& piece) {
+    if (p_.bias.data) {
+      AL_EACH (i, kSums) sums_[i] += experts::read<T>(p_.bias, 0, piece.row(p_, token(i)));
+    }
+    u8* boxes = shared_.results.boxes[group()][0];
+    constexpr int kBoxBytes = kTmaOutTokens * 128;
+    if (is_leader()) wait_for_stores<0>();
+    meet<kGroup>(1 + group());
+    AL_EACH (part, kSums / 8) {
+      u8* row = boxes + part / 4 * (2 * kBoxBytes) + (wave_ % 4 * 16 + lane() % 16) * 128;
+      store_matrices<false>(row + ((part % 4 * 2 + lane() / 16) ^ lane() % 8) * 16, narrowed(8 * part));
+    }
+    publish_stores();
+    meet<kGroup>(1 + group());
+    AL_EACH (box, 4) {
+      const Corner at{2 * (piece.first_row + box / 2 * 64),
+                      piece.first_token + 64 * int(group()) + box % 2 * kTmaOutTokens, 0};
+      if (is_leader()) store_box(p_.out_map, at, boxes + box * kBoxBytes);
+    }
+  }
+
+  template <bool Swapped>
   AL_DEVICE void write_any(const Piece& piece) {
     constexpr int kPitch = kRows + kSumsPadding, kCount = kDrainedTokens / 2;
     AL_NO_UNROLL
     for (int first = 0; first < piece.tokens; first += kDrainedTokens) {
-      float* buffer = shared_.results.sums[buffer_ ^= 1];
-      AL_EACH (part, kSums / kCount) {
+      float* buffer = shared_.results.sums[buffer_++ % 2];
+      if (Swapped && row(0) - first < kDrainedTokens) {
+        AL_EACH (i, kSums) buffer[(row(i) - first) * kPitch + token(i)] = sums_[i];
+      }
+      AL_EACH (part, Swapped ? 0 : kSums / kCount) {
         if (first != part * kDrainedTokens) continue;
         AL_EACH (i, kCount) buffer[token(i) * kPitch + row(i)] = sums_[part * kCount + i];
       }
@@ -257,7 +329,7 @@ AL_DEVICE void run(const TileParams& p) {
   Shared& shared = pinned(memory);
   const u32 wave = uniform(al::thread_x() / al::kWave);
   if (const int slot = al::thread_x(); slot < kStages) {
-    shared.full[slot].start(1 + kScaled * al::kWave);
+    shared.full[slot].start(1 + (kStagesScales && !swaps(p)) * al::kWave);
     shared.empty[slot].start(kMultiplyingWaves << p.paired());
     publish_barriers();
   } else if (wave == kMultiplyingWaves && elected()) {
@@ -265,14 +337,15 @@ AL_DEVICE void run(const TileParams& p) {
     if (p.has_out_map) prefetch_map(p.out_map);
     prefetch_map(p.weight_boxes.whole);
   }
-  p.paired() ? al::cluster_barrier() : al::barrier();
+  al::barrier();
+  if (p.paired()) al::cluster_meet();
   if (p.sorted.batches || wave < kMultiplyingWaves) al::wait_for_inputs();
 
   if (wave >= kMultiplyingWaves) {
     if constexpr (kTile.hands_registers()) shrink_registers<kGroups == 2 ? 40 : 32>();
     if (wave == kMultiplyingWaves && elected())
       p.pairs ? load_operands<true>(p, shared) : load_operands<false>(p, shared);
-    if (kScaled && wave == kMultiplyingWaves + 1) load_scales(p, shared);
+    if (kStagesScales && !swaps(p) && wave == kMultiplyingWaves + 1) load_scales(p, shared);
   } else {
     if constexpr (kTile.hands_registers()) grow_registers<kGroups == 2 ? 232 : 160>();
     Multiplier(p, shared, wave).run();

@@ -45,14 +45,16 @@ inline Table from_row(Table table, i64 first, int bytes = sizeof(T)) {
   return table;
 }
 
-// Hands out 16-byte aligned parts of the caller's workspace.
+// Hands out parts of the caller's workspace. Each starts a cache line: a row that straddles two costs the TMA twice as
+// much.
 struct Arena {
   char* next;
 
   template <class Element>
   Element* take(i64 count) {
+    next += -reinterpret_cast<u64>(next) % 128;
     Element* part = reinterpret_cast<Element*>(next);
-    next += al::ceil_div(count * sizeof(Element), 16) * 16;
+    next += count * sizeof(Element);
     return part;
   }
 };

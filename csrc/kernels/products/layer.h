@@ -11,7 +11,7 @@ struct Layer {
   experts::CombineParams sum;
 };
 
-// Launches all three. Its arena has 128 bytes for each slot, 16 for each expert, 256 more, and room to prepare either
+// Launches all three. Its arena has 128 bytes for each slot, 16 for each expert, 1024 more, and room to prepare either
 // x.
 using RunLayer = al_status(const Layer& layer, Arena arena, al_stream stream);
 
@@ -36,7 +36,7 @@ inline al_status run_layer(RunLayer* run, i64 most_slots, i64 tokens, i64 hidden
   back.outputs = hidden, back.k = inner;
   read_prepared(back, static_cast<T*>(workspace));
   back.order = down_order;
-  const i64 needed = al::min(tokens * top_k, most_slots) * (256 + 6 * hidden + 4 * inner) + 16 * experts + 256;
+  const i64 needed = al::min(tokens * top_k, most_slots) * (256 + 6 * hidden + 4 * inner) + 16 * experts + 2048;
   if (top_k < 1 || top_k > experts::kMostSlots || !out || !ids || !weights || !is_valid(up, experts) ||
       !is_valid(back, experts) || !holds(workspace, workspace_bytes, needed)) {
     return AL_INVALID_ARGUMENT;
@@ -56,6 +56,7 @@ inline al_status run_layer(RunLayer* run, i64 most_slots, i64 tokens, i64 hidden
                  from_row(table(out, out_strides, false), first), partials, int(hidden)}};
     layer.up.x.data += first * up.x.row;
     layer.up.slots = layer.down.slots = slots, layer.up.choices = layer.down.choices = choices;
+    layer.down.x.data = reinterpret_cast<const InputElement*>(activated);
     layer.up.out = {activated, prepared_pitch(inner), 1, false};
     layer.down.out = {partials, experts::partial_pitch(hidden), 1, true};
     if (const al_status status = run(layer, arena, stream)) return status;

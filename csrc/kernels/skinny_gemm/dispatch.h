@@ -67,9 +67,10 @@ inline bool needs_preparing(const Params& p, const Choice& choice) {
 
 inline bool suits_tiles(const Params& p) {
   const auto& w = p.weight;
-  if (!al::kGpu || !has_vectors(w, p.outputs, p.k) || p.k == 0 || p.k % (kFp8Weight ? 16 : 8)) return false;
-  if (!in_reach(p.outputs, w.scale_row, p.k >> 5, w.scale_column) || !in_reach(p.slots, p.k / 8, p.k, 1)) return false;
-  if (kKind == kFloat32 || !has_native_codes(p)) return false;
+  if (!al::kGpu || !has_vectors(w, p.outputs, p.k) || p.k == 0 || p.k % (kKind == kInt4 ? 8 : kVectorColumns))
+    return false;
+  if (!in_reach(p.outputs, w.scale_row, p.k >> 5, w.scale_column) || !in_reach(p.slots, p.k / 4, p.k, 1)) return false;
+  if (!has_native_codes(p)) return false;
   return kKind != kW8a8 || (is_plain(p) && !p.x.e8m0 && p.x.column_shift >= 6 &&
                             in_reach(p.slots, p.x.scale_row, p.k >> 6, p.x.scale_column));
 }
@@ -80,14 +81,14 @@ inline Choice choose(const Params& p, i64 tokens, i64 outputs, bool can_prepare,
   const bool small_groups = kKind == kInt4 && p.weight.column_shift < 7;
   Choice choice;
   if (forced) {
-    choice = named(forced);
+    choice = forced[0] == kChoices ? Choice{} : named(forced);
     if (choice.built && small_groups && choice.built->for_case != kSmallGroups) return {};
     if (choice.built && choice.built->for_case == kSilu && (!p.silu || needs_preparing(p, choice))) return {};
   } else {
     if (p.silu && !small_groups && is_plain(p)) choice = first_row(kSilu, tokens, outputs, p.k);
     if (!choice.built) choice = first_row(small_groups ? kSmallGroups : kPlain, tokens, outputs, p.k);
   }
-  return needs_preparing(p, choice) && !can_prepare ? Choice{} : choice;
+  return needs_preparing(p, choice) && !(can_prepare && sizeof(InputElement) == 2) ? Choice{} : choice;
 }
 
 inline int floor_log2(i64 value) { return 63 - __builtin_clzll(al::max<i64>(value, 1)); }
@@ -103,7 +104,7 @@ inline al::Grid shape_blocks(Params& p, const Choice& choice) {
     // No row is tuned on a k below 1024, where waves would be left with nothing to do.
     const int split = p.k < 1024 ? choice.launch.split * p.k / 1024 : choice.launch.split;
     p.split_log2 = al::min(floor_log2(split), waves_log2 - least);
-    if (p.choice_weights.data) {
+    if (choice.built->for_case == kChoices) {
       waves_log2 = al::min(al::max(waves_log2, p.split_log2 + p.choices_log2), floor_log2(tile.most_waves()));
       p.split_log2 = al::min(p.split_log2 + p.choices_log2, waves_log2);
     }

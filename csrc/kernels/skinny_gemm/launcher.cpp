@@ -17,10 +17,7 @@ al_status run_experts(const Layer& layer, Arena arena, al_stream stream) {
   const experts::Choices& choices = up.choices;
   const int slots = up.slots, tokens = slots / choices.top_k;
   const bool routed = tokens > 1 && 4 * slots > choices.experts;  // else the few repeats find their expert in a cache
-  // The groups are read early, so no cache line may have both them and what a product writes.
-  if (routed) arena.take<char>(128);
-  auto* groups = arena.take<experts::Group>(slots);
-  if (routed) arena.take<char>(128);
+  auto* groups = arena.take<experts::Group>(slots);  // they are read early, so no cache line may hold a result too
   T* scratch = arena.take<T>(0);
 
   // The rows are asked about a batch that few experts will exceed, and about the rows of all that may be active.
@@ -47,13 +44,14 @@ al_status run_experts(const Layer& layer, Arena arena, al_stream stream) {
 
   // If a block's waves can divide a token's choices, the down product adds them up too, which saves a launch.
   const int choices_log2 = floor_log2(2 * choices.top_k - 1);
-  const bool adds = !routed && second.built && second.built->tile.adds_choices() && !down.order &&
-                    1 << choices_log2 <= second.built->tile.most_waves();
+  const bool may_add = !routed && second.built && second.built->for_case == kPlain && !down.order;
+  const Choice adding = may_add ? first_row(kChoices, tokens, down.outputs, down.k) : Choice{};
+  const bool adds = adding.built && 1 << choices_log2 <= adding.built->tile.most_waves();
   if (adds) {
     down.choice_weights = layer.sum.weights, down.choices_log2 = choices_log2;
     down.out = layer.sum.out, down.batches = tokens;
   }
-  status = launch(down, second, scratch, stream);
+  status = launch(down, adds ? adding : second, scratch, stream);
   return status || adds ? status : experts::combine(layer.sum, tokens, stream);
 }
 

@@ -7,9 +7,9 @@ namespace skinny {
 
 using namespace products;
 
-enum Case { kPlain, kSilu, kSmallGroups };  // as in configs/modules.json
+enum Case { kPlain, kSilu, kSmallGroups, kChoices };  // as in configs/modules.json
 
-constexpr int kVectorColumns = kKind == kDense ? 8 : kKind == kInt4 ? 32 : 16;  // in 16 bytes of a weight's row
+constexpr int kVectorColumns = kKind == kInt4 ? 32 : 16 / sizeof(WeightElement);  // in 16 bytes of a weight's row
 
 struct Params : Product {
   // A block takes some rows for one batch of slots.
@@ -20,7 +20,7 @@ struct Params : Product {
   bool routed_early;             // the batches may be read before wait_for_inputs()
 
   int split_log2;  // waves that share rows, and split k
-  // With `choice_weights`, batch b is token b. The waves that share rows then divide its choices first, and the block
+  // For a tile of kChoices, batch b is token b. The waves that share rows then divide its choices first, and the block
   // writes their weighted sum.
   Table choice_weights;
   int choices_log2;
@@ -30,9 +30,6 @@ struct Params : Product {
 // A kernel's compile-time shape. See docs/tuning.md.
 struct Tile {
   int matrix, tokens, rows, unroll, chunk, threads;
-
-  // Whether it takes `choice_weights`. The widest serve routed tokens, and have no registers to spare.
-  constexpr bool adds_choices() const { return tokens < 16 && kKind != kW8a8; }
 
   // The waves of a block leave their sums in 32 KiB of LDS.
   constexpr int most_waves() const { return al::max(1, al::min(threads / al::kWave, 8192 / (tokens * rows))); }

@@ -41,7 +41,10 @@ struct DotEngine {
   static AL_DEVICE int sum_column(int) { return 0; }
   static AL_DEVICE void multiply(al::matrix::SumsOf<1, 1>& sums, const Operand& a, const Operand& b) {
     AL_UNROLL
-    for (int i = 0; i < kLanePacks; ++i) sums.at[0][0] = al::dot(sums.at[0][0], a.at[0][i], b.at[0][i]);
+    for (int i = 0; i < kLanePacks; ++i) {
+      using Pack = al::Pick<kKind == kFloat32, al::Pack<float, 4>, Octet>;
+      sums.at[0][0] = al::dot(sums.at[0][0], al::bit_cast<Pack>(a.at[0][i]), al::bit_cast<Pack>(b.at[0][i]));
+    }
   }
   static AL_DEVICE void store(float* to, float sum) {
     sum = al::wave_reduce(al::Sum{}, sum, al::kWave);
@@ -54,10 +57,12 @@ using Sums = al::matrix::SumsOf<E::kLaneRows, E::kLaneSums>;
 using A = al::matrix::Operand<Half, E::kLaneRows, E::kLanePacks>;
 using B = al::matrix::Operand<Half, 1, E::kLanePacks>;
 
+static_assert(kKind != kFloat32 || !kTile.matrix, "fp32 takes dot products");
 static_assert(kTile.rows % E::kRows == 0, "a matrix tile's rows must be a multiple of 16");
 constexpr int kRowTiles = kTile.rows / E::kRows, kColumnTiles = al::ceil_div(kTile.tokens, E::kColumns);
 constexpr int kLaneRows = kRowTiles * E::kLaneRows;
-constexpr int kOctets = kVectorColumns / 8;  // in a vector, which is 16 bytes of weights
+constexpr int kOctets =
+    al::ceil_div(kVectorColumns, 8);  // in a vector, which is 16 bytes of weights; four of fp32 pass for one
 constexpr int kStepVectors = E::kDepthLanes * E::kLanePacks, kPassVectors = kTile.unroll * kStepVectors;
 constexpr int kScales = kCase == kSmallGroups && kKind == kInt4 ? kOctets : 1;  // of a row, for a lane's step
 
@@ -105,7 +110,7 @@ class Wave {
       if (offset >= kPassVectors || vector >= vectors_) continue;
       AL_EACH (r, kLaneRows) {
         al::prefetch(weights_ + i32(weight_rows_[r] + vector));
-        if (kKind != kDense) al::prefetch(scale_at(r, vector * kVectorColumns));
+        if (kScaled) al::prefetch(scale_at(r, vector * kVectorColumns));
       }
     }
   }
@@ -170,7 +175,7 @@ class Wave {
           }
         }
     AL_EACH (u, Count)
-      AL_EACH (r, kKind == kDense ? 0 : kLaneRows)
+      AL_EACH (r, !kScaled ? 0 : kLaneRows)
         AL_EACH (s, kScales) {
           steps[u].scales[r][s] = *scale_at(r, clamped<Ragged>(column + column_of(u * kStepVectors, s)));
         }
@@ -206,7 +211,7 @@ class Wave {
   }
 
   AL_DEVICE Octet weight_octet(Words words, int octet) const {
-    if constexpr (kKind == kDense) return al::bit_cast<Octet>(words);
+    if constexpr (!kScaled) return al::bit_cast<Octet>(words);
     if constexpr (kKind == kInt4) return al::unpack_nibbles<Half>(words[octet]);
     return fp8_octet(words, octet, p_.weight.fnuz);
   }
@@ -233,10 +238,10 @@ class Wave {
             AL_EACH (v, E::kLanePacks) {
               a.at[i][v] = weight_octet(step.weights[t * E::kLaneRows + i][v], s + o);
             }
-          AL_EACH (c, kColumnTiles) E::multiply(kKind == kDense ? sums_[t][c] : parts[t][c], a, b[c]);
+          AL_EACH (c, kColumnTiles) E::multiply(!kScaled ? sums_[t][c] : parts[t][c], a, b[c]);
         }
       }
-      AL_EACH (c, kKind == kDense ? 0 : kColumnTiles)
+      AL_EACH (c, !kScaled ? 0 : kColumnTiles)
         AL_EACH (e, E::kLaneSums) {
           const float x_scale = kKind == kW8a8 ? input_scale(c, e, column) : 1.0f;
           AL_EACH (t, kRowTiles)
@@ -278,7 +283,7 @@ AL_DEVICE void run(const Params& p) {
   constexpr int kWaveSums = kTile.tokens * kTile.rows;
   AL_SHARED float sums[kTile.most_waves() * kWaveSums];
   if (!p.routed_early) al::wait_for_inputs();
-  const bool adds = kTile.adds_choices() && p.choice_weights.data;
+  constexpr bool adds = kCase == kChoices;
   const u32 number = al::thread_y(), turns = 1 << p.split_log2, own_turns = adds ? turns >> p.choices_log2 : turns;
   const u32 turn = number & (own_turns - 1);
   const int choice = adds ? al::u16((number & (turns - 1)) >> (p.split_log2 - p.choices_log2)) : -1;
@@ -287,9 +292,10 @@ AL_DEVICE void run(const Params& p) {
 
   Wave wave(p, block, (number >> p.split_log2) * kTile.rows, choice);
   AL_NO_UNROLL
-  for (int i = 0; al::kPrefetches && block.expert >= 0 && i < p.ahead; ++i) wave.prefetch(turn + i * own_turns);
+  for (int i = 0; al::kPrefetches && (!adds || block.expert >= 0) && i < p.ahead; ++i)
+    wave.prefetch(turn + i * own_turns);
   al::wait_for_inputs();
-  if (block.expert >= 0) wave.run(turn, own_turns);
+  if (!adds || block.expert >= 0) wave.run(turn, own_turns);
   wave.store(sums + number * kWaveSums, native_factor(p) * block.factor(choice));
   al::barrier();
 

@@ -144,12 +144,20 @@ AL_DEVICE void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// Stores four 8 x 8 matrices of 16-bit elements, each held as a word of mma's sums would be, and transposes them. Lane
-// l gives the address of row l % 8 of the transpose of matrix l / 8.
-AL_DEVICE void store_transposed(void* to, Vec<u32, 4> words) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
-               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-               : "memory");
+// Stores four 8 x 8 matrices of 16-bit elements, each held as a word of mma's sums would be. Lane l gives the address
+// of row l % 8 of matrix l / 8, or of its transpose.
+template <bool Transposed>
+AL_DEVICE void store_matrices(void* to, Vec<u32, 4> words) {
+#define AL_STMATRIX(how)                                                                                            \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])                                           \
+               : "memory")
+  if constexpr (Transposed) {
+    AL_STMATRIX(".trans");
+  } else {
+    AL_STMATRIX("");
+  }
+#undef AL_STMATRIX
 }
 
 AL_DEVICE u32 rotate_left(u32 word, u32 bits) {
