@@ -49,5 +49,5 @@ def audited(*arguments, status=0, **variables):
     return json.loads(done.stdout)
 
 
-# Each variant is a build, so a plain run audits the products in one dtype, and in the other only int4, which differs most.
+# Each variant is a build, so a plain run audits the products in one dtype, and in the other only int4.
 SOME_PRODUCTS = [] if support.FULL else ["--variant=bfloat16-*", "--variant=float16-int4"]

@@ -15,6 +15,12 @@ def test_the_example_runs(page):
     assert (names["y"] == 1).all()
 
 
+def test_the_example_of_linear_runs():
+    (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / "docs/linear.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    assert names["y"].shape == (4, 512)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))

@@ -104,7 +104,7 @@ def test_every_built_tile(target, tmp_path):
 
 
 def test_every_shape_that_a_tile_can_have(tmp_path):
-    """So NVIDIA's tiles too, and those of users' rows. Twelve fragments in fours have a read on each side, and one across."""
+    """So NVIDIA's tiles too, and those of users' rows. With twelve fragments in fours, only the middle read spans."""
     program = probe(paths.ROOT, next(built_units("gfx950")), tmp_path / "probe")
     for heights in itertools.product((2, 4, 6, 8, 12, 16), repeat=2):
         for width in (width for width in (1, 2, 4) if not any(height % width for height in heights)):

@@ -71,7 +71,10 @@ def test_only_tiles_that_a_shape_can_reach_are_built(own_rows):
     before, other = built_tiles("gfx942"), built_tiles("gfx950")
     shadowed = ROW | {"up_to": {"tokens": 1}, "tile": ROW["tile"] | {"unroll": 8}}
     own_rows("gfx942", ROW | {"when": {"weight": ["dense"]}}, shadowed | {"when": {"weight": ["dense"]}})
-    assert built_tiles("gfx942") == ["skinny_gemm_plain_0_2_8_2_2_256", *(name for name in before if "plain" not in name)]
+    assert built_tiles("gfx942") == [
+        "skinny_gemm_plain_0_2_8_2_2_256",
+        *(name for name in before if "plain" not in name),
+    ]
     assert built_tiles("gfx950") == other and built_tiles("cpu") == []
     assert not any("_8_2_2_" in name for name in built_tiles("gfx942", DENSE | {"weight": "int4"}))
 

@@ -1,1 +1,1 @@
-"""`aiter-lite tune`. A module named after each family times its candidates on the GPU present, and makes launch rows."""
+"""`aiter-lite tune`. A module named after each family times its candidates on the GPU, and makes launch rows."""

@@ -91,7 +91,7 @@ def candidates(target: Target, mode: str) -> tuple[str, list[Tile]]:
 
 
 def _speed(time: Timer, index: int, tile: Tile, places: int) -> tuple[int, int]:
-    """columns_ns and tile_ns, from whole rounds at two lengths of K. Enough tiles share a weight that memory keeps up."""
+    """columns_ns and tile_ns, from whole rounds at two lengths of K. Tiles share weights, so memory keeps up."""
     across = next((n for n in range(math.ceil(512 / tile.tokens), 1024 // tile.tokens + 1) if places % n == 0), 8)
     rounds, shape = 3, (across * tile.tokens, 3 * places // across * tile.rows)
     short, long = (time((*shape, 128 * n), [(-1, index, 0, 1)])[0] * 1e3 / rounds for n in (8, 32))

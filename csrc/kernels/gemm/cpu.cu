@@ -256,11 +256,16 @@ class Block {
 AL_KERNEL(gemm_cpu, p) {
   using namespace gemm;
   Buffers buffers;
-  const Piece piece = whole_tile(p, al::block_x(), 0);
+  Piece piece;
+  for (Pieces pieces(p); pieces.next(piece);) {
 #if defined(AL_DOT_PAIRS) && AL_WEIGHT == 0
-  if constexpr (al::kSame<T, al::bf16>) {
-    if (al::has_dot_pairs()) return Block<true>(p, piece, buffers).run();
-  }
+    if constexpr (al::kSame<T, al::bf16>) {
+      if (al::has_dot_pairs()) {
+        Block<true>(p, piece, buffers).run();
+        continue;
+      }
+    }
 #endif
-  Block<false>(p, piece, buffers).run();
+    Block<false>(p, piece, buffers).run();
+  }
 }

@@ -194,7 +194,7 @@ inline al_status launch_on_cpu(Params p, int threads, al_stream stream) {
   const i64 parts = al::ceil_div(p.outputs, kCpuRows);
   const int rows = even(p.outputs, parts * across < 8 * threads ? even(parts, 1, threads) : parts, p.gated ? 96 : 48);
   count_tiles(p, rows, tokens, al::max(p.k, 1), false);
-  al::Grid grid{p.workers = across * p.row_tiles};
+  al::Grid grid{p.workers = al::min<i64>(across * p.row_tiles, threads)};
   grid.bytes = al::min(double(p.slots) * p.outputs * p.k / 4, 1e18);  // what would take as long to copy
   return al::launch(gemm_cpu, grid, stream, p);
 }
