@@ -16,7 +16,7 @@ from aiter_lite.jit import paths, targets, tuning
 from aiter_lite.jit.config import Config
 from aiter_lite.jit.recipe import Recipe
 from aiter_lite.reference import linear as reference
-from aiter_lite.tuner import gemm, rows
+from aiter_lite.tuner import gemm, rows, trials
 from aiter_lite.tuner.skinny_gemm import Choice, Launch, Tile, fit_rows
 
 DENSE = {"dtype": "bfloat16", "weight": "dense"}
@@ -140,6 +140,39 @@ def test_tiles_that_the_usual_targets_do_not_reach(arch, kind):
             weight.data.flags.writeable, exact[0, 0], exact[1, 0] = False, 0, np.nan
         with al.simulate(arch):
             check(al.linear(x, weight), reference.linear(x, exact))
+
+
+@pytest.mark.parametrize(
+    ("arch", "case", "tile", "message"),
+    [
+        ("gfx1201", 0, (64, 32, 64, 32, 128, 1, 1), "multiple of half of tile.bytes"),
+        ("sm_90", 2, (64, 96, 16, 96, 128, 1, 4), "lower tile.resident"),
+    ],
+)
+def test_a_tile_that_would_be_wrong_or_hang_does_not_build(arch, case, tile, message):
+    support.need_compiler(arch)
+    spec = Config(paths.BUILTIN_CONFIG).module("gemm")
+    with pytest.raises(al.BuildError, match=message):
+        trials.build_candidates(spec, targets.parse(arch), [("dense", case, gemm.Tile(*tile))], (1000, 1000))
+
+
+def test_the_largest_candidate_fits_with_its_padding():
+    support.need_compiler("gfx1030")
+    target, spec = targets.parse("gfx1030"), Config(paths.BUILTIN_CONFIG).module("gemm")
+    tile = max(gemm.candidates(target, "dense")[1], key=lambda tile: (tile.rows + tile.tokens) * tile.bytes)
+    assert len(trials.build_candidates(spec, target, [("dense", 0, tile)], (1000, 1000))) == 1
+
+
+def test_a_matrix_row_for_all_weights_serves_float32(own_rows):
+    own_rows("gfx950", ROW | {"tile": Tile(1, 4, 16, 2, 2, 256)._asdict()})
+    x, weight = (normal(np.random.default_rng(rows), (rows, 264), np.float32) for rows in (3, 20))
+    program = f"""
+import aiter_lite as al, numpy as np
+with al.simulate("gfx950"):
+    print(al.linear(np.float32({x.tolist()}), np.float32({weight.tolist()})).tolist())
+"""
+    got = json.loads(support.python(program).stdout)
+    check(np.array(got, np.float32), reference.linear(x, weight))
 
 
 def test_the_tuner_finds_the_rule_behind_the_times(own_rows, tmp_path):

@@ -24,6 +24,12 @@ def constant(function: F) -> F:
     return function
 
 
+@traced_as(lambda length: False)
+def is_fixed(length: object) -> bool:
+    """A branch on any other length would tie the traced graph to one side of it."""
+    return type(length) is int
+
+
 def call(op: Any, stream: object, *values: Any) -> Any:
     from aiter_lite.integrations.torch import call
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..arrays.producers import Fresh
 from ..jit.config import ModuleSpec, module_spec
+from . import capture
 from .arguments import IN, INT, OPTION, OPTIONAL_IN, OPTIONAL_OUT, OUT
 from .array import Array
 from .op import Op
@@ -85,11 +86,13 @@ def _prepared_bytes(tokens: Any, k: Any) -> Any:
 
 
 def workspace_bytes(tokens: int, outputs: int, k: int, prepares: bool = False) -> int:
-    """What `linear` allocates. It `prepares` x for a SiLU, and for activation order."""
-    size: int = _prepared_bytes(tokens, k) if prepares else 0
-    if tokens > FEW_TOKENS:
-        size += min(SPLIT_BYTES, (tokens + 32) * min(SPLIT_BYTES // 256, 64 * (outputs + 128)))
-    return size
+    """What `linear` allocates. It `prepares` x for a SiLU, and for activation order.
+
+    torch may trace the lengths, so nothing here branches on them, and the size is never 0 or 1.
+    """
+    most = min(max(tokens - FEW_TOKENS, 0), 1) * SPLIT_BYTES
+    size: int = min(most, (tokens + 32) * min(SPLIT_BYTES // 256, 64 * (outputs + 128)))
+    return size + (_prepared_bytes(tokens, k) if prepares else 0) + 16
 
 
 def plan(
@@ -193,7 +196,7 @@ def _new_workspace(op: Op, x: Any, data: Any, silu: bool, ordered: bool, stream:
     """None if the call has no use for one."""
     shape = shape_of(op.name, "x", x)
     tokens = math.prod(shape[:-1])
-    if not shape or (tokens <= FEW_TOKENS and not silu and not ordered):
+    if not shape or (capture.is_fixed(tokens) and tokens <= FEW_TOKENS and not silu and not ordered):
         return None
     size = workspace_bytes(
         tokens, math.prod(shape_of(op.name, "weight", data)[:1]), shape[-1] // (1 + silu), silu or ordered

@@ -86,7 +86,7 @@ def candidates(target: Target, mode: str) -> tuple[str, list[Tile]]:
         Tile(*shape, size, read, resident)
         for shape in [*shapes, *[(256, 128, 64, 64)] * (mode == "dense")]
         for size, resident in ((64, 2), (128, 1))
-        if 2 * (shape[0] + shape[1]) * size + (0 if mode == "dense" else 8 << 10) <= lds
+        if 2 * (shape[0] + shape[1] + 8 * single) * size + (0 if mode == "dense" else 8 << 10) <= lds
     ]
 
 

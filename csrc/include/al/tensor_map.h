@@ -29,7 +29,7 @@ struct Boxed {
       return count == 1 || (stride >= least && stride % 16 == 0 && stride < i64(1) << 40);
     };
     return reinterpret_cast<u64>(data) % 16 == 0 && row_bytes > 0 && row_bytes < i64(1) << 31 && rows > 0 &&
-           suits(rows, row_stride, row_bytes) && suits(matrices, matrix_stride, 16);
+           matrices > 0 && suits(rows, row_stride, row_bytes) && suits(matrices, matrix_stride, 16);
   }
 };
 

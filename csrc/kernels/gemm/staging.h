@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kThreads = kTile.threads(), kDepth = kTile.depth();
 constexpr int kPackColumns = kDepth / kPacks, kPassRows = kThreads / kPacks;
+static_assert(kPassRows % 8 == 0, "a block's threads must be a multiple of half of tile.bytes");
 constexpr bool kAnyLayout = kTile.for_case == kGeneral;
 constexpr bool kDirect = al::kCopiesToShared && kKind == kDense && !kAnyLayout;  // then no registers are needed
 

@@ -45,6 +45,8 @@ union Results {
 constexpr int kStages = al::min<int>(16, ((228 / kTile.resident - 1) * 1024 - sizeof(Results)) /
                                              (sizeof(Operands) + sizeof(Scales) + 2 * sizeof(Barrier)));
 
+static_assert(kStages >= 2, "a stage is released only once the next has arrived: lower tile.resident");
+
 struct alignas(1024) Shared {
   Operands operands[kStages];
   Results results;

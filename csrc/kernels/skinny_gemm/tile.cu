@@ -52,12 +52,11 @@ struct DotEngine {
   }
 };
 
-using E = al::Pick<kTile.matrix, MatrixEngine, DotEngine>;
+using E = al::Pick<kTile.matrix && kKind != kFloat32, MatrixEngine, DotEngine>;
 using Sums = al::matrix::SumsOf<E::kLaneRows, E::kLaneSums>;
 using A = al::matrix::Operand<Half, E::kLaneRows, E::kLanePacks>;
 using B = al::matrix::Operand<Half, 1, E::kLanePacks>;
 
-static_assert(kKind != kFloat32 || !kTile.matrix, "fp32 takes dot products");
 static_assert(kTile.rows % E::kRows == 0, "a matrix tile's rows must be a multiple of 16");
 constexpr int kRowTiles = kTile.rows / E::kRows, kColumnTiles = al::ceil_div(kTile.tokens, E::kColumns);
 constexpr int kLaneRows = kRowTiles * E::kLaneRows;
