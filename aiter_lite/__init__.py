@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from .errors import AiterLiteError, BuildError, CacheMissError, ConfigError, LaunchError
+from .ops.attention import paged_attention
+from .ops.kv_cache import PagedKVCache
 from .ops.linear import linear, wvSplitK
 from .ops.module import load_module, preload
 from .ops.moe import Experts, moe
@@ -40,6 +42,7 @@ __all__ = [
     "Graph",
     "Int4Weight",
     "LaunchError",
+    "PagedKVCache",
     "Stream",
     "add_rmsnorm",
     "add_rmsnorm_quant",
@@ -49,6 +52,7 @@ __all__ = [
     "linear",
     "load_module",
     "moe",
+    "paged_attention",
     "preload",
     "prewarm",
     "quantize",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from fnmatch import fnmatchcase
 
 import gpu_modules
 import pytest
@@ -14,15 +15,18 @@ from aiter_lite.jit.recipe import Recipe
 from aiter_lite.jit.selection import chosen_modules
 
 SM_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120") if support.FULL else ("sm_90",)
-PRODUCTS = ("skinny_gemm", "gemm")
+# Each variant is a build, so a plain run audits only some of the large families'.
+SOME_ATTENTION = ["bfloat16-dense-d128", "bfloat16-int8-d64", "float16-e4m3fn-d96", "float16-int4-d256"]
+SOME = dict.fromkeys(["skinny_gemm", "gemm"], gpu_modules.SOME_PRODUCTS)
+SOME["attention"] = [] if support.FULL else [f"--variant={name}" for name in SOME_ATTENTION]
 
 
 @pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
 def built_in(request):
     """Every kernel. That the build succeeds shows that it gave no warning."""
     options, strict = ["--target", request.param], gpu_modules.strict(request.param)
-    others = [spec.name for spec in chosen_modules((), None) if spec.name not in PRODUCTS]
-    return audited(*others, *options, **strict) + audited(*PRODUCTS, *options, *gpu_modules.SOME_PRODUCTS, **strict)
+    names = [spec.name for spec in chosen_modules((), None)]
+    return [row for name in names for row in audited(name, *options, *SOME.get(name, []), **strict)]
 
 
 def test_no_built_in_kernel_spills_or_uses_scratch(built_in):
@@ -32,13 +36,24 @@ def test_no_built_in_kernel_spills_or_uses_scratch(built_in):
         (spec.name, label(variant))
         for spec in specs
         for variant in spec.variants()
-        if support.FULL or spec.name not in PRODUCTS or re.match("bfloat16|float16-int4", label(variant))
+        if any(fnmatchcase(f"--variant={label(variant)}", each) for each in SOME.get(spec.name) or ["*"])
     }
     assert [row for row in built_in if row["spills"] or row["scratch"] or row["dynamic_stack"]] == []
 
 
+def test_attention_multiplies_with_matrix_or_dot_instructions(built_in):
+    rows = [row for row in built_in if re.search("attention_(narrow|wide)", row["name"])]
+    assert len(rows) >= 4
+    for row in rows:
+        counts, name = row["instructions"], f"{row['name']} {row['variant']}"
+        if re.match("gfx1[01]", row["target"]):
+            assert counts["dot"] or (row["target"], row["variant"][:14]) == ("gfx1030", "bfloat16-dense"), name
+        else:
+            assert counts["matrix"], name
+
+
 def test_fast_paths_hold_their_instructions(built_in):
-    for row in built_in:
+    for row in (row for row in built_in if row["module"] != "attention"):
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         quantises = re.search("quant|int8|int4|fp8|fp4|float8|float4", name)
         assert counts["load128"] or re.search("strided|staged|prepare|experts|general", name), name

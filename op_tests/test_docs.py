@@ -8,7 +8,7 @@ import support
 PAGES = [support.REPO / "README.md", *sorted((support.REPO / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/rmsnorm.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/rmsnorm.md", "docs/attention.md"])
 def test_the_example_runs(page):
     (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / page).read_text(), re.DOTALL)
     exec(example, names := {})

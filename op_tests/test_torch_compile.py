@@ -216,6 +216,51 @@ def test_a_stream_or_a_numpy_array():
     np.testing.assert_array_equal(result, norm(x, weight))
 
 
+class Products(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.down = randn(N, N), randn(N, N // 2)
+        self.experts = al.Experts([self.weight] * 2, [self.weight] * 2, [self.weight] * 2)
+
+    def forward(self, x):
+        x = al.wvSplitK(self.weight, al.linear(x, self.weight), 8)
+        x = al.linear(x, self.down, input_activation="silu")
+        return al.moe(x, self.experts, (x[:, :2] > 0).int(), x[:, :2].float())
+
+
+@pytest.mark.parametrize("way", ["compile", "export", "strict export"])
+def test_one_graph_serves_few_tokens_and_many(way):
+    layer, x = Products(), randn(4, N)
+    if way == "compile":
+        torch._dynamo.mark_dynamic(x, 0)
+        traced = torch.compile(layer, fullgraph=True, backend="aot_eager")
+        traced(x)
+    else:
+        rows = {0: torch.export.Dim("rows", min=2, max=8192)}
+        traced = torch.export.export(layer, (x,), dynamic_shapes=(rows,), strict="strict" in way).module()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens in 2, 16, 17, 300:
+            x = randn(tokens, N)
+            assert_same(traced(x), layer(x))
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "int8_per_token_head"])
+def test_a_cache_is_written_and_read_in_one_graph(name):
+    def attend(cache, new, query, slots):
+        cache.write(new, -new, slots)
+        return al.paged_attention(query, cache, slots[:, None] // 16, slots % 16 + 1, return_lse=True)
+
+    def new_cache():
+        sides = [torch.zeros(4, 16, 2, N, dtype=torch.int8 if "int8" in name else torch.bfloat16) for _ in range(2)]
+        scales = {scale: torch.ones(4, 16, 2) for scale in ("k_scale", "v_scale") if "int8" in name}
+        return al.PagedKVCache.wrap(*sides, format=name, **scales)
+
+    mine, theirs, compiled = new_cache(), new_cache(), torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for tokens in 3, 2, 4:
+        arguments = randn(tokens, 2, N), randn(tokens, 6, N), torch.arange(tokens) * 16 + tokens
+        assert_same((compiled(mine, *arguments), mine.parts()), (attend(theirs, *arguments), theirs.parts()))
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     layer, rows = Layer(), {0: torch.export.Dim("rows", min=2)}

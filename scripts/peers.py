@@ -51,6 +51,10 @@ def _record_with_torch(steps: Sequence[Step]) -> Step:
     return lambda: (graph.replay(), results)
 
 
+def recorder(device: Device) -> Callable[[Sequence[Step]], Step] | None:
+    return None if device == CPU else _record_with_torch
+
+
 def torch_contender(name: str, device: Device, run: Callable[..., Any], *, is_ceiling: bool = False) -> Contender:
     """`run` takes the operands as tensors by name, and returns a dict of any outputs that it made itself."""
 
@@ -58,7 +62,7 @@ def torch_contender(name: str, device: Device, run: Callable[..., Any], *, is_ce
         tensors = {operand: as_torch(array) for operand, array in arrays.items()}
         return lambda: Returned(made) if isinstance(made := run(**tensors), dict) else None
 
-    return Contender(name, prepare, None if device == CPU else _record_with_torch, is_ceiling=is_ceiling)
+    return Contender(name, prepare, recorder(device), is_ceiling=is_ceiling)
 
 
 def torch_copy(device: Device) -> Contender:

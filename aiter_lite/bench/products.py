@@ -137,7 +137,7 @@ def chosen_linear(spec: ModuleSpec) -> Callable[[str, int, Arrays, Sequence[int]
     return call
 
 
-def _fault(wanted: reference.Expected, got: Any, strict: bool) -> str | None:
+def judged(wanted: reference.Expected, got: Any, strict: bool) -> str | None:
     return (wanted if strict else wanted._replace(slack=PEER_SLACK * np.abs(wanted.exact).max() + wanted.slack)).fault(
         got
     )
@@ -159,7 +159,8 @@ def _linear(mode: str, shape: Shape, dtype: str) -> Workload:
     for name in (name for name, turned in _TRANSPOSED.items() if suffix in turned):
         operands[name] = operands[name]._replace(shape=operands[name].shape[::-1])
     read = sum(operand.nbytes for operand in operands.values() if operand.role != "out")
-    if size := linear.workspace_bytes(tokens, outputs, k, silu):
+    if silu or tokens > linear.FEW_TOKENS:
+        size = linear.workspace_bytes(tokens, outputs, k, silu)
         operands["workspace"] = Operand("shared", (size,), np.dtype(np.uint8))
 
     def call(a: Arrays) -> None:
@@ -177,7 +178,7 @@ def _linear(mode: str, shape: Shape, dtype: str) -> Workload:
         )
 
     def fault(a: Arrays, strict: bool) -> str | None:
-        return _fault(expected(mode, k, a), corners(a["out"]), strict)
+        return judged(expected(mode, k, a), corners(a["out"]), strict)
 
     flops = 2 * tokens * outputs * k * (tokens > linear.FEW_TOKENS)
     return Workload(mode, shape, dtype, operands, call, fault, flops, read)
@@ -223,7 +224,7 @@ def _moe(mode: str, shape: Shape, dtype: str) -> Workload:
         wanted = reference.moe(
             to_numpy(a["x"][-1:]), gate_up, down, np.arange(top_k)[None], to_numpy(a["weights"][-1:])
         )
-        return _fault(wanted, to_numpy(a["out"][-1:]), strict)
+        return judged(wanted, to_numpy(a["out"][-1:]), strict)
 
     read = sum(operand.nbytes for operand in weights.values()) // count * len(np.unique(ids))
     flops = 6 * tokens * top_k * hidden * inner * (tokens > linear.FEW_TOKENS)

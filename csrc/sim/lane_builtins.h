@@ -54,6 +54,12 @@ int __builtin_amdgcn_update_dpp(int old, int value, int control, int row_mask, i
   return valid ? fetched : bound_ctrl ? 0 : old;
 }
 
+// An inactive lane gives zero.
+int __builtin_amdgcn_ds_bpermute(int byte, int value) {
+  al::u32 fetched;
+  return exchange("ds_bpermute", 0, value, byte / 4 & (kWaveLanes - 1), fetched) ? fetched : 0;
+}
+
 // The instruction ignores EXEC, but an inactive lane's register holds nothing that the source code defines.
 int __builtin_amdgcn_readlane(int value, int lane) {
   al::u32 fetched;

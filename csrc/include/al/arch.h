@@ -5,7 +5,7 @@
 //   thread_x, thread_y, block_x, block_y        this lane's place in the launch
 //   threads_x, threads_y                        the size of its block
 //   barrier, shared_barrier, wave_reduce        see reduce.h
-//   rsqrt, exp2, prefetch, wait_for_inputs, settled
+//   rsqrt, exp2, log2, prefetch, wait_for_inputs, settled
 //   arch::peak, arch::magnitude, arch::leading_zeros, arch::from_lane, and on a GPU arch::reciprocal, arch::exp2
 //   arch::widen, arch::narrow                   between fp32 and the 16-bit types; see convert.h
 //   arch::load, arch::store, arch::store_once   one aligned access; see memory.h

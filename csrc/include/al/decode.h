@@ -41,7 +41,53 @@ AL_DEVICE Vec<float, N> decode_e4m3(Pack<u8, N> codes, bool fnuz) {
 #endif
 }
 
+// N codes of int8.
+template <int N>
+AL_DEVICE Vec<float, N> widen_signed(Pack<u8, N> codes) {
+#if defined(AL_CPU) && defined(__AVX2__)
+  if constexpr (N == kSimdFloats) {  // g++ would convert in pieces
+    Vec<i32, N> wide;
+    asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(codes.image));
+    return __builtin_convertvector(wide, Vec<float, N>);
+  }
+#endif
+  Vec<float, N> values;
+  const auto bytes = bit_cast<Elements<i8, N>>(codes);
+  AL_EACH (i, N) values[i] = bytes.at[i];
+  return values;
+}
+
+// N unsigned codes of 4 bits, from the low half of each byte first.
+template <int N>
+AL_DEVICE Vec<float, N> widen_nibbles(Pack<u8, N / 2> codes) {
+  const u64 all = bit_cast<Pick<N == 16, u64, Pick<N == 8, u32, u16>>>(codes);
+  Vec<u32, N> words, shifts;
+  AL_EACH (i, N) words[i] = i < 8 ? u32(all) : u32(all >> 32), shifts[i] = i % 8 * 4;
+  return bit_cast<Vec<float, N>>((words >> shifts & 15u) | 0x4b000000u) - 0x1p23f;
+}
+
 #ifndef AL_CPU
+
+// Four of the eight bytes of two words, by their numbers.
+AL_DEVICE u32 pick_bytes(u32 low, u32 high, u32 a, u32 b, u32 c, u32 d) {
+#ifdef AL_SM
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(low) : "r"(low), "r"(high), "r"(a | b << 4 | c << 8 | d << 12));
+  return low;
+#else
+  return __builtin_amdgcn_perm(high, low, a | b << 8 | c << 16 | d << 24);
+#endif
+}
+
+// a * b + c for pairs of fp16. It may round twice.
+AL_DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+#ifdef AL_SM
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+#else
+  using Pair = Vec<_Float16, 2>;
+  return bit_cast<u32>(bit_cast<Pair>(a) * bit_cast<Pair>(b) + bit_cast<Pair>(c));
+#endif
+}
 
 // Two values that T holds exactly.
 template <class T>
@@ -49,13 +95,7 @@ AL_DEVICE u32 exact_pair(float low, float high) {
   if constexpr (kSame<T, f16>) {
     return bit_cast<u32>(narrow<f16>(Vec<float, 2>{low, high}));
   } else {
-#ifdef AL_SM
-    u32 pair;
-    asm("prmt.b32 %0, %1, %2, 0x7632;" : "=r"(pair) : "r"(bit_cast<u32>(low)), "r"(bit_cast<u32>(high)));
-    return pair;
-#else
-    return __builtin_amdgcn_perm(bit_cast<u32>(high), bit_cast<u32>(low), 0x07060302);
-#endif
+    return pick_bytes(bit_cast<u32>(low), bit_cast<u32>(high), 2, 3, 6, 7);
   }
 }
 
@@ -95,16 +135,20 @@ constexpr int kNibblePlace = kSame<T, f16> ? 6 : 3;
 template <class T>
 constexpr u32 kSixteens = kSame<T, f16> ? 0x4c004c00 : 0x41804180;
 
-// A pair of them, from the nibbles that are in that place.
-template <class T>
-AL_DEVICE u32 placed_nibbles(u32 word) {
-  constexpr u32 kMask = 0x000f000fu << kNibblePlace<T>;
+template <u32 Mask, u32 Bits>
+AL_DEVICE u32 and_or(u32 word) {
 #ifdef AL_SM  // nvcc would take two instructions, to keep both constants immediate
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(kMask), "n"(kSixteens<T>));
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(Mask), "n"(Bits));
   return word;
 #else
-  return (word & kMask) | kSixteens<T>;
+  return (word & Mask) | Bits;
 #endif
+}
+
+// A pair of 16 + nibble, from the nibbles that are in their place.
+template <class T>
+AL_DEVICE u32 placed_nibbles(u32 word) {
+  return and_or<0x000f000fu << kNibblePlace<T>, kSixteens<T>>(word);
 }
 
 // 16 + each nibble of a word, in the order 0, 4, 1, 5, 2, 6, 3, 7.

@@ -79,6 +79,21 @@ AL_DEVICE void read(Operand<T, Count, kLanePacks>& operand, Address at) {
 #endif
 }
 
+// Combines a value over the lanes that hold sums of the same row, where kDepthLanes > 1.
+template <class Op>
+AL_DEVICE float row_reduce(Op op, float value) {
+#if AL_GFX >= 10
+  const int bits = bit_cast<int>(value);
+  return op(value, bit_cast<float>(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false)));
+#elif defined(AL_GFX)
+  AL_EACH (i, 2)
+    value = op(value, bit_cast<float>(__builtin_amdgcn_ds_bpermute((lane() ^ 16 << i) * 4, bit_cast<int>(value))));
+  return value;
+#else
+  return wave_reduce(op, value, kDepthLanes);
+#endif
+}
+
 // Keeps AMD's compiler from moving any instruction past this point.
 AL_DEVICE void keep_order() {
 #if defined(AL_GFX) && !defined(AL_SIM)

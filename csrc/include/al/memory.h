@@ -25,15 +25,22 @@ AL_DEVICE Vec<u32, 4> load_once(const void* from) {
 #endif
 }
 
-// Whether 16 bytes can go from device memory to shared memory in the background, with no register between.
+// Whether 4, 8 or 16 bytes can go from device memory to shared memory in the background, with no register between.
 #ifdef AL_SM
 constexpr bool kCopiesToShared = true;
 
 // Unless `wanted`, it reads nothing and writes zeros.
+template <int Bytes = 16>
 AL_DEVICE void copy_to_shared(void* to, const void* from, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(16 * wanted)
-               : "memory");
+  const u32 address = shared_address(to), count = Bytes * wanted;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(count)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(count),
+                 "n"(Bytes)
+                 : "memory");
+  }
 }
 
 // Closes a batch of this thread's copies, and waits for all but its last `Pending` batches.
@@ -43,7 +50,7 @@ AL_DEVICE void wait_for_copies() {
 }
 #else
 constexpr bool kCopiesToShared = false;
-template <class T>
+template <int Bytes = 16, class T>
 void copy_to_shared(T* to, const void* from, bool wanted);
 template <int Pending>
 AL_DEVICE void wait_for_copies() {}
@@ -55,6 +62,19 @@ AL_DEVICE void issue_loads() {
   asm volatile("bar.warp.sync -1;" ::: "memory");
 #elif defined(AL_GFX) && !defined(AL_SIM)
   __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// Has the sums in an array computed here, before any later load. AMD's compiler would keep all their operands instead.
+template <class Array>
+AL_DEVICE void finish_sums([[maybe_unused]] Array& sums) {
+#if defined(AL_GFX) && !defined(AL_SIM)
+  if constexpr (kSame<Array, float>) {
+    asm volatile("" : "+v"(sums) : : "memory");
+  } else {
+    AL_UNROLL
+    for (auto& each : sums) finish_sums(each);
+  }
 #endif
 }
 

@@ -25,6 +25,15 @@ struct Peak {
   }
 };
 
+// A NaN may be passed over.
+struct Larger {
+  AL_DEVICE float operator()(float a, float b) const { return kGpu ? __builtin_fmaxf(a, b) : max(a, b); }
+  template <class V>
+  AL_DEVICE V operator()(V a, V b) const {
+    return max(a, b);
+  }
+};
+
 // Of a single value this gives the value itself, whatever the operation.
 template <class Op, class Floats, int N = kLength<Floats>>
 AL_DEVICE float vector_reduce(Op op, Floats value) {

@@ -55,6 +55,16 @@ AL_DEVICE float rsqrt(float x) {
 }
 
 AL_DEVICE float exp2(float x) { return __builtin_exp2f(x); }
+AL_DEVICE float log2(float x) { return __builtin_log2f(x); }
+
+// In a scalar register.
+AL_DEVICE int wave_number() {
+#ifdef AL_SIM
+  return thread_x() / kWave;
+#else
+  return __builtin_amdgcn_readfirstlane(thread_x() / kWave);
+#endif
+}
 
 namespace arch {
 

@@ -220,6 +220,7 @@ AL_DEVICE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2)
 
 AL_DEVICE float rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
 AL_DEVICE float exp2(float x) { return __builtin_exp2f(x); }
+AL_DEVICE float log2(float x) { return __builtin_log2f(x); }
 
 template <class Op>
 AL_DEVICE float wave_reduce(Op, float value, int) {

@@ -134,6 +134,13 @@ AL_DEVICE float exp2(float x) {
   return x;
 }
 
+AL_DEVICE float log2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+AL_DEVICE int wave_number() { return thread_x() / kWave; }
+
 template <class Op>
 AL_DEVICE float wave_reduce(Op op, float value, int width) {
   AL_UNROLL
