@@ -21,8 +21,9 @@ constexpr int kRunWidth =
 template <int Width>
 struct Run {
   static constexpr int kBytes = Width * kBits / 8, kWords = al::ceil_div(kBytes, 4);
-  u32 words[kWords];
-  u32 scale;  // of its group, if it has one
+  u32 words[kWords + kGroups];  // the codes, and then any scale of their group
+
+  AL_DEVICE u32 scale() const { return kGroups ? words[kWords + kGroups - 1] : 0; }
 
   template <int Alignment>  // of its row
   AL_DEVICE void load(const u8* from) {
@@ -84,7 +85,7 @@ AL_DEVICE u32 channel_pair(const Run<Width>& run, int pair) {
   constexpr int kEach = kPairSpan<Width> / 2;
   const u32 word = run.words[pair / kEach];
   return widen_pair(Run<Width>::kBytes == 2 ? al::pick_bytes(word, 0, 0, 4, 1, 4) : word, pair % kEach,
-                    run.scale * 0x10001);
+                    run.scale() * 0x10001);
 }
 
 // One channel of two tokens' runs.
@@ -93,7 +94,7 @@ AL_DEVICE u32 token_pair(const Run<Width>& a, const Run<Width>& b, int channel) 
   constexpr int kEach = 16 / kBits;
   const int word = channel / (2 * kEach), byte = channel / kEach % 2 * 2;
   const u32 fields = al::pick_bytes(a.words[word], b.words[word], byte, byte + 1, byte + 4, byte + 5);
-  return widen_pair(fields, channel % kEach, a.scale | b.scale << 16);
+  return widen_pair(fields, channel % kEach, a.scale() | b.scale() << 16);
 }
 
 }  // namespace attention

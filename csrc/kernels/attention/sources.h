@@ -41,7 +41,8 @@ struct CachedTile {
   AL_DEVICE void load(Run<Width>& run, int side, int half, int token, u32 channel) const {
     const Plane &codes = cache.codes[side], &scales = cache.scales[side];
     run.template load<kAlignment>(at(codes, half, token, channel * kBits / 8));
-    run.scale = kGroups ? al::arch::load<u16>(at(scales, half, token, 2 * group_of(cache, channel))) : 0;
+    if constexpr (kGroups)
+      run.words[run.kWords] = al::arch::load<u16>(at(scales, half, token, 2 * group_of(cache, channel)));
   }
 
   AL_DEVICE float token_scale(int side, int half, int token) const {
@@ -131,7 +132,7 @@ class alignas(16) StagedTile {
   template <int Width>
   AL_DEVICE void load(Run<Width>& run, int side, int, int token, u32 channel) const {
     run.template load<16>(row(side, token) + channel * kBits / 8);
-    run.scale = kGroups ? scales_[side][channel / 32][token] : 0;
+    if constexpr (kGroups) run.words[run.kWords] = scales_[side][channel / 32][token];
   }
 
   AL_DEVICE float token_scale(int side, int, int token) const {
