@@ -8,7 +8,7 @@ import support
 PAGES = [support.REPO / "README.md", *sorted((support.REPO / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/rmsnorm.md", "docs/attention.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/rmsnorm.md"])
 def test_the_example_runs(page):
     (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / page).read_text(), re.DOTALL)
     exec(example, names := {})
@@ -25,3 +25,9 @@ def test_the_example_of_linear_runs():
 def test_links(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_example_of_attention():
+    (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / "docs/attention.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    assert names["prefill"].shape == (20, 8, 128) and names["decode"].any()

@@ -27,7 +27,8 @@ AL_DEVICE void add_tile(const Params& p, State& row, const Tile& keys, const Til
     if (p.softcap) own = soft_capped(own, p.softcap);
     AL_EACH (t, N) places[t] = part * N + t;
     const int last = row.position - first;
-    scores[part] = (places <= float(last)) & (places > float(i64(last) - p.window)) ? own : Floats{} + kMasked;
+    const auto seen = (places <= float(last)) & (places > float(i64(last) - p.window));
+    scores[part] = seen ? own : Floats{} + kMasked;
     most = al::max(most, scores[part]);
   }
   const float exponent = al::vector_reduce(al::Larger{}, most);
