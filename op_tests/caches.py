@@ -2,7 +2,6 @@
 
 import numpy as np
 from layouts import normal
-from products import BF16, F16
 
 import aiter_lite as al
 from aiter_lite.reference import attention as reference
@@ -18,10 +17,6 @@ def new(name, blocks, slots, heads, size, **named):
     cache = al.PagedKVCache(blocks, slots, heads, size, format=name, **named)
     cache.memory[...] = 0x80 if "fnuz" in name else 0xFF
     return cache
-
-
-def dtype_for(name, otherwise):
-    return {"float16": F16, "bfloat16": BF16}.get(name, otherwise)
 
 
 def run(backend, function, cache, *arguments, **named):

@@ -10,7 +10,7 @@ import pytest
 import support
 from layouts import LAYOUTS, Guarded, normal
 from products import BF16, F16, FN, FNUZ, check, make
-from test_linear import KINDS, dtype, dtypes, linear, rng  # noqa: F401  (fixtures)
+from test_linear import KINDS, check_awkward_quantised, dtype, dtypes, linear, rng  # noqa: F401  (fixtures)
 
 import aiter_lite as al
 from aiter_lite.jit import targets, tuning
@@ -95,12 +95,7 @@ def test_what_lies_past_the_end_of_a_row_is_not_read(backend, dtype, rng):
 
 @pytest.mark.parametrize("layout", ["transposed", "odd pitch"])
 def test_quantised_weights_with_awkward_operands(backend, dtype, rng, layout):
-    x = Guarded(normal(rng, (19, 144), dtype), layout).array
-    for kind in ("fp8-block", "int4-32", "int4-128-order"):
-        weight, exact = make(rng, kind, 131, 144)
-        if kind == "fp8-block":
-            weight = weight.map(lambda array: Guarded(array, layout).array)
-        check(linear(backend, x, weight), reference.linear(x, exact))
+    check_awkward_quantised(backend, dtype, rng, layout, 19, 144)
 
 
 @pytest.mark.parametrize("flavour", [FN, FNUZ], ids=str)

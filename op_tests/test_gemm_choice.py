@@ -44,7 +44,8 @@ def choose(request, tmp_path_factory):
 
 def test_few_long_tiles_are_split_to_fill_the_gpu(choose):
     split, whole = choose(32, 512, 32768), choose(32, 512, 32768, workspace=0)
-    assert split.width <= 64 and split.sharers > split.split_sets > 0 and split.blocks > choose.units * 0.7
+    assert split.width == {132: 64, 304: 32}[choose.units]
+    assert split.sharers > split.split_sets > 0 and split.blocks > choose.units * 0.7
     assert whole.split_sets == 0 and whole.blocks <= 8
 
 

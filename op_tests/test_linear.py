@@ -142,14 +142,18 @@ def test_any_layout_of_each_operand(backend, dtype, rng, layout):
         assert arrays.pop("out").guards_intact() and all(guarded.unchanged() for guarded in arrays.values())
 
 
-@pytest.mark.parametrize("layout", ["padded rows", "element-aligned", "reversed rows", "transposed"])
-def test_quantised_weights_with_awkward_operands(backend, dtype, rng, layout):
-    x = Guarded(normal(rng, (3, 400), dtype), layout).array
+def check_awkward_quantised(backend, dtype, rng, layout, tokens, k):
+    x = Guarded(normal(rng, (tokens, k), dtype), layout).array
     for kind in ("fp8-block", "int4-32", "int4-128-order"):
-        weight, exact = make(rng, kind, 131, 400)
+        weight, exact = make(rng, kind, 131, k)
         if kind == "fp8-block":
             weight = weight.map(lambda array: Guarded(array, layout).array)
         check(linear(backend, x, weight), reference.linear(x, exact))
+
+
+@pytest.mark.parametrize("layout", ["padded rows", "element-aligned", "reversed rows", "transposed"])
+def test_quantised_weights_with_awkward_operands(backend, dtype, rng, layout):
+    check_awkward_quantised(backend, dtype, rng, layout, 3, 400)
 
 
 @pytest.mark.parametrize("flavour", [FN, FNUZ], ids=str)

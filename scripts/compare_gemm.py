@@ -55,9 +55,6 @@ SUITES: dict[str, Callable[[Device], list[Result]]] = {
     "layers": lambda device: measured(
         device, ["dense"], [(t, *layer) for t in TOKENS for layer in LAYERS], dense_peer(device)
     ),
-    "fp8-layers": lambda device: measured(
-        device, ["w8a8t"], [(t, *layer) for t in TOKENS for layer in LLAMA_3_8B], fp8_peer(device)
-    ),
     "ragged": lambda device: measured(
         device, ["dense"], [(t, *layer) for t in (48, 200, 333, 777, 3000) for layer in LLAMA_3_8B], dense_peer(device)
     ),

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..arrays.producers import Fresh
 from ..jit.config import module_spec
+from . import capture
 from .arguments import FLOAT, IN, INT, OPTIONAL_IN, OPTIONAL_OUT, OUT
 from .array import Array
 from .kv_cache import PagedKVCache
@@ -133,8 +134,9 @@ def paged_attention(
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"paged_attention: cache must be a PagedKVCache, got {type(cache).__name__}")
     leading = shape_of("paged_attention", "query", query)[:2]
-    if workspace is None:
-        size = workspace_bytes(math.prod(leading), cache.head_size)
+    rows = math.prod(leading)
+    if workspace is None and not (capture.is_fixed(rows) and 2 * rows > SPLIT_ROWS):  # so many are never split
+        size = workspace_bytes(rows, cache.head_size)
         workspace = _attention.empty(query, "query", stream, (size,), "uint8")
     result = _attention.empty(query, "query", stream) if out is None else out
     lse = _attention.empty(query, "query", stream, leading, "float32") if return_lse else None

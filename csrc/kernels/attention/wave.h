@@ -147,7 +147,7 @@ class Wave {
 
   // If registers allow, a tile's loads are all in flight together.
   static constexpr int kSideRegisters = kTileTokens * D * kBits / 32 / al::kWave;
-  static constexpr bool kEarlyKeys = K == kNarrow && kSideRegisters <= 64 && (D <= 128 || al::kWave == 64);
+  static constexpr bool kEarlyKeys = K == kNarrow && (D <= 128 || al::kWave == 64);
   static constexpr bool kEarlyValues = kEarlyKeys && kSideRegisters <= (kHasMatrix ? 32 : 16);
 
   static constexpr bool kFencesRuns =
