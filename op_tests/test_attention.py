@@ -89,6 +89,20 @@ def test_a_long_sequence_is_split(backend, dtype, rng, window):
     check(backend, rng, cache, dtype, [length, 5], [2, 1], window=window)
 
 
+@pytest.mark.parametrize("counts", [None, [1, 1, 2, 0, 1], [1, 3, 1, 1, 1]])
+def test_a_long_sequence_among_short_ones_gets_the_spare_splits(backend, dtype, rng, counts):
+    name, longest = "int8_per_token_head", 1100 if backend.small else 20000
+    lengths = [3, longest // 2, 40, 0, longest]
+    cache = cache_of(name, dtype, sizes_of(backend, name)[0], blocks=longest // 8, heads=1)
+    check(backend, rng, cache, dtype, lengths, counts, group=2)
+
+
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 30.0])
+def test_any_scale(backend, dtype, rng, scale):
+    """Later tiles take a shorter way than the first, unless a score stands out."""
+    check(backend, rng, cache_of("dense", dtype, sizes_of(backend, "dense")[0], heads=1), dtype, [380], scale=scale)
+
+
 def test_a_context_of_128k_in_a_cache_past_2_to_the_31_bytes(backend, dtype, rng):
     """The CPU's pages between the blocks are never touched."""
     if backend.small or backend.name == "cpu:x86-64":

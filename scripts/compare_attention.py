@@ -20,6 +20,7 @@ from aiter_lite.bench.workload import Arrays, Shape
 
 TABLE = attention.FAMILY.usual_shapes
 OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000)]
+UNTUNED: list[Shape] = [(24, 40, 8, 128, 7000), (3, 16, 8, 256, 20000), (100, 14, 2, 128, 2500)]
 QUANTISED = ["fp8_e4m3fn", "int8_per_token_head", "int8_fp16_block", "int4_fp16_block"]
 
 
@@ -53,12 +54,15 @@ def sdpa(device: Device, shape: Shape, causal: bool) -> Contender:
     return Contender("torch", prepare, recorder(device))
 
 
-def flashinfer_decode(device: Device, shape: Shape, tensor_cores: bool) -> Contender:
+def flashinfer_decode(device: Device, shape: Shape, backend: str | None) -> Contender:
+    """With a back end, it uses tensor cores."""
     import flashinfer
 
     batch, heads, kv_heads, size, length = shape
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=str(device))
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, "HND", use_tensor_cores=tensor_cores)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace, "HND", use_tensor_cores=bool(backend), backend=backend or "auto"
+    )
     tables: list[Any] = []
 
     def prepare(a: Arrays) -> Step:
@@ -79,7 +83,7 @@ def compared(device: Device, step: str, shapes: Sequence[Shape], with_flashinfer
     for shape in shapes:
         peers = [sdpa(device, shape, step == "prefill")] if step != "write" else []
         if with_flashinfer:  # without tensor cores it has no kernel for some sizes of group
-            kinds = [True, False] if shape[1] // shape[2] in (1, 2, 3, 4, 8) else [True]
+            kinds = ["fa2", "fa3", *[None] * (shape[1] // shape[2] in (1, 2, 3, 4, 8))]
             peers += [flashinfer_decode(device, shape, kind) for kind in kinds]
         results.append(harness.measure(attention.workload(f"{step}-dense", shape, "bfloat16"), device, peers))
         theirs = {peer.name: results[-1].timings[peer.name] for peer in peers}
@@ -90,7 +94,7 @@ def compared(device: Device, step: str, shapes: Sequence[Shape], with_flashinfer
 
 
 SUITES: dict[str, Callable[[Device], list[Result]]] = {
-    "decode": lambda device: compared(device, "decode", [*TABLE, *OTHERS], with_flashinfer=True),
+    "decode": lambda device: compared(device, "decode", [*TABLE, *OTHERS, *UNTUNED], with_flashinfer=True),
     "prefill": lambda device: compared(device, "prefill", [(1, 32, 8, 128, length) for length in (4096, 16384)]),
     "write": lambda device: compared(device, "write", [(1, 8, 8, 128, 16384)]),
     "cpu": lambda device: compared(

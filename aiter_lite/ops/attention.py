@@ -23,7 +23,7 @@ NO_WINDOW = 1 << 62
 
 def workspace_bytes(rows: int, head_size: int) -> int:
     """What `paged_attention` allocates, for so many tokens times heads."""
-    return min(SPLIT_ROWS, 128 * rows) * (head_size + 4) * 4
+    return min(SPLIT_ROWS, 129 * rows) * (head_size + 4) * 4
 
 
 def _plan(

@@ -25,41 +25,66 @@ AL_DEVICE Vec<u32, 4> load_once(const void* from) {
 #endif
 }
 
+// start + count * bytes. Left to nvcc, that may take four instructions.
+AL_DEVICE const u8* step_on(const u8* start, u32 count, u32 bytes) {
+#ifdef AL_SM
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(start) : "r"(count), "r"(bytes));
+  return start;
+#else
+  return start + u64(count) * bytes;
+#endif
+}
+
 // Whether 4, 8 or 16 bytes can go from device memory to shared memory in the background, with no register between.
 #ifdef AL_SM
 constexpr bool kCopiesToShared = true;
 
-// Unless `wanted`, it reads nothing and writes zeros.
-template <int Bytes = 16>
-AL_DEVICE void copy_to_shared(void* to, const void* from, bool wanted) {
-  const u32 address = shared_address(to), count = Bytes * wanted;
-  if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(count)
-                 : "memory");
+// If `wanted` is 0, it reads nothing and writes zeros. Fewer than 16 bytes always go through L1.
+template <int Bytes = 16, bool ThroughL1 = false>
+AL_DEVICE void copy_to_shared(void* to, const void* from, u32 wanted) {
+#define AL_COPY(level)                                                                     \
+  asm volatile("{.reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async." level                \
+               ".shared.global.L2::128B [%0], [%1], %3, skip;}" ::"r"(shared_address(to)), \
+               "l"(from), "r"(wanted), "n"(Bytes)                                          \
+               : "memory")
+  if constexpr (Bytes == 16 && !ThroughL1) {
+    AL_COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(count),
-                 "n"(Bytes)
-                 : "memory");
+    AL_COPY("ca");
   }
+#undef AL_COPY
 }
 
-// Closes a batch of this thread's copies, and waits for all but its last `Pending` batches.
+// Closes a batch of this thread's copies.
+AL_DEVICE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but its last `Pending` batches.
 template <int Pending>
-AL_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.commit_group; cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+AL_DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
+
+// A barrier among the lanes of a wave.
+AL_DEVICE void wave_barrier() { asm volatile("bar.warp.sync -1;" ::: "memory"); }
 #else
 constexpr bool kCopiesToShared = false;
-template <int Bytes = 16, class T>
-void copy_to_shared(T* to, const void* from, bool wanted);
+template <int Bytes = 16, bool ThroughL1 = false, class T>
+void copy_to_shared(T* to, const void* from, u32 wanted);
+AL_DEVICE void end_copies() {}
 template <int Pending>
-AL_DEVICE void wait_for_copies() {}
+AL_DEVICE void await_copies() {}
+void wave_barrier();
 #endif
+
+template <int Pending>
+AL_DEVICE void wait_for_copies() {
+  end_copies(), await_copies<Pending>();
+}
 
 // Keeps the compiler from putting off the loads above to save registers. Every lane of the wave must call it.
 AL_DEVICE void issue_loads() {
 #if defined(AL_SM)
-  asm volatile("bar.warp.sync -1;" ::: "memory");
+  wave_barrier();
 #elif defined(AL_GFX) && !defined(AL_SIM)
   __builtin_amdgcn_sched_barrier(0);
 #endif

@@ -76,6 +76,22 @@ AL_DEVICE void transpose(Floats (&vectors)[N]) {
 }
 #endif
 
+// Whether a condition holds in any lane. All lanes of the wave must take part.
+AL_DEVICE bool wave_any(bool condition) {
+#if defined(AL_SM)
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; vote.sync.any.pred p, p, -1; selp.b32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(u32(condition)));
+  return any;
+#elif defined(AL_GFX) && !defined(AL_SIM)
+  constexpr int kNotEqual = 33;
+  return __builtin_amdgcn_uicmp(condition, 0, kNotEqual);
+#else
+  return wave_reduce(Sum{}, condition, kWave) > 0;
+#endif
+}
+
 // Gives every lane the values of its aligned run of N lanes: 1, 2 or 4. All lanes of the wave must take part.
 template <int N>
 AL_DEVICE void exchange(float value, float* values) {

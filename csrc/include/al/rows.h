@@ -1,22 +1,12 @@
 // Arrays of any rank and strides, seen as rows. N operands share a shape, and each has its own strides.
 #pragma once
 
+#include <al/divisor.h>
 #include <al/kernel.h>
 
 namespace al {
 
 constexpr int kRowAxes = 3;  // leading axes that one launch can index, after merging
-
-// Divides numbers below 2^31 by a multiplication and a shift.
-struct Divisor {
-  u32 multiplier, shift;
-
-  static Divisor of(u32 divisor) {
-    const u32 shift = 31 + (divisor > 1 ? 32 - __builtin_clz(divisor - 1) : 0);
-    return {u32((u64(1) << shift) / divisor + 1), shift};
-  }
-  constexpr u32 divide(u32 value) const { return u64(value) * multiplier >> shift; }
-};
 
 template <int N>
 struct Rows {

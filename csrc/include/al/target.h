@@ -46,6 +46,13 @@ constexpr int kWave = 32;
 constexpr int kWave = 1;
 #endif
 
+// Whether it has CDNA's matrix instructions, as they are from gfx90a on.
+#if AL_GFX == 9 && (AL_GFX_ID == 0x90a || AL_GFX_ID >= 0x940)
+#define AL_MFMA 1
+#else
+#define AL_MFMA 0
+#endif
+
 // On the CPU a block is one lane with wide vectors, which may start at any element.
 constexpr bool kGpu = kWave > 1;
 constexpr int kMaxThreads = kGpu ? 1024 : 1;

@@ -66,14 +66,15 @@ AL_DEVICE void run(const Params& p) {
     }
   }
   const auto range = work.range(p, 0, work.rows - 1);
+  const auto block_at = [&](int position) { return p.cache.block_for(work.entry(p, position / p.cache.block_size)); };
   const auto locate = [&](int first, auto visit) AL_INLINE {
-    const int block = work.block_at(p, first / p.cache.block_size), origin = first - first % p.cache.block_size;
+    const int block = block_at(first), origin = first - first % p.cache.block_size;
     for (int t = 0; t < kTokens; ++t) visit(t, block, within(first + t, range.low, range.high) - origin);
   };
   for (int first = range.begin; first < range.end && first <= range.high; first += kTokens) {
     Tile tiles[2];
-    const int next = al::min(first + kTokens, range.high & -kTokens),
-              next_block = work.block_at(p, next / p.cache.block_size), next_slot = next % p.cache.block_size;
+    const int next = al::min(first + kTokens, range.high & -kTokens), next_block = block_at(next),
+              next_slot = next % p.cache.block_size;
     locate(first, [&](int t, int block, int slot) AL_INLINE {
       AL_EACH (side, 2) {
         const u8* ahead = p.cache.codes[side].row(next_block, next_slot + t, work.head);

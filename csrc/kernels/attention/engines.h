@@ -1,13 +1,12 @@
 // The two ways in which a wave multiplies a tile of 32 tokens. In both, a lane gets the scores of some rows for the
 // same kLaneTokens tokens whose values it loads, so probabilities never leave their registers.
 //
-//   kLaneRows, row(i); token(n)           those rows and tokens
+//   kLaneRows, row(i); token(n)           those rows and tokens; token(n) - token(0) is step(n) in every lane
 //   kTileRows, kLaneTileRows              the rows of one instruction, and how many of them a lane has
-//   kKeyLanes, key_lane(); kKeyTokens, key_token(c)   the lanes that share a key, and the keys that this lane loads
-//   kValueLanes, value_lane()             the lanes that share a value
-//   kKeyWidth, kValueWidth                the channels in a lane's run of each
-//   kParts, part()                        results that a wave keeps apart for each row
-//   kSums, sum_lane(e)                    for each row and channel of a run, a lane has the sums of these value lanes
+//   kKeyLanes, key_lane(); kKeyTokens, first_key(), key_step(c)   the lanes that share a key, and the keys that this
+//   lane loads kValueLanes, value_lane()             the lanes that share a value kKeyWidth, kValueWidth the channels
+//   in a lane's run of each kParts, part()                        results that a wave keeps apart for each row kSums,
+//   sum_lane(e)                    for each row and channel of a run, a lane has the sums of these value lanes
 #pragma once
 
 #include <al/matrix.h>
@@ -16,7 +15,7 @@
 
 namespace attention {
 
-template <int Rows, int Channels>
+template <int Rows, int Channels, bool Aligned>
 struct MatrixEngine {
   static constexpr int kTiles = Rows / al::matrix::kRows, kLaneTileRows = al::matrix::kLaneRows,
                        kLaneRows = kTiles * kLaneTileRows;
@@ -24,13 +23,15 @@ struct MatrixEngine {
   static constexpr int kKeyLanes = al::matrix::kDepthLanes, kValueLanes = al::matrix::kColumns,
                        kSums = al::matrix::kLaneSums;
   static constexpr int kKeyTokens = kTileTokens / kValueLanes, kLaneTokens = kKeyTokens * kSums, kParts = 1;
-  static constexpr int kKeyWidth = kRunWidth<kKeyLanes>,
-                       kValueWidth = al::min(kRunWidth<kValueLanes>, Channels / kValueLanes);
+  static constexpr int kKeyWidth = kRunWidth<kKeyLanes, Aligned>,
+                       kValueWidth = al::min(kRunWidth<kValueLanes, Aligned>, Channels / kValueLanes);
   static constexpr int kStepPairs = 4 * al::matrix::kLanePacks;  // of a key, that one step takes from each lane
 
   static AL_DEVICE int row(int i) { return i / kLaneTileRows * al::matrix::kRows + al::matrix::row(i % kLaneTileRows); }
-  static AL_DEVICE int token(int n) { return n / kSums * kValueLanes + al::matrix::sum_column(n % kSums); }
-  static AL_DEVICE int key_token(int c) { return c * kValueLanes + al::matrix::column(0); }
+  static constexpr int step(int n) { return n / kSums * kValueLanes + n % kSums; }
+  static constexpr int key_step(int c) { return c * kValueLanes; }
+  static AL_DEVICE int token(int n) { return al::matrix::sum_column(0) + step(n); }
+  static AL_DEVICE int first_key() { return al::matrix::column(0); }
   static AL_DEVICE int key_lane() { return al::matrix::depth_lane(); }
   static AL_DEVICE int value_lane() { return al::matrix::column(0); }
   static AL_DEVICE int sum_lane(int e) { return al::matrix::sum_column(e); }
@@ -59,15 +60,17 @@ struct MatrixEngine {
 // Eight neighbouring lanes share a token.
 template <int Rows>
 struct DotEngine {
-  static constexpr int kKeyWidth = kRunWidth<8>, kValueWidth = kKeyWidth;
+  static constexpr int kKeyWidth = kRunWidth<8, false>, kValueWidth = kKeyWidth;
   static constexpr int kLaneRows = Rows, kTileRows = 1, kLaneTileRows = 1, kKeyLanes = 8, kValueLanes = 8, kSums = 1,
                        kParts = al::kWave / 8;
   static constexpr int kLaneTokens = kTileTokens / kParts, kKeyTokens = kLaneTokens, kStepPairs = kKeyWidth / 2;
 
   static AL_DEVICE int row(int i) { return i; }
   static AL_DEVICE int part() { return al::matrix::lane() / 8; }
-  static AL_DEVICE int token(int n) { return n * kParts + part(); }
-  static AL_DEVICE int key_token(int c) { return token(c); }
+  static constexpr int step(int n) { return n * kParts; }
+  static constexpr int key_step(int c) { return step(c); }
+  static AL_DEVICE int token(int n) { return part() + step(n); }
+  static AL_DEVICE int first_key() { return part(); }
   static AL_DEVICE int key_lane() { return al::matrix::lane() % 8; }
   static AL_DEVICE int value_lane() { return key_lane(); }
   static AL_DEVICE int sum_lane(int) { return key_lane(); }

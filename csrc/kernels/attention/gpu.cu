@@ -1,11 +1,13 @@
 // A GPU kernel, of the kind AL_KIND. A block's waves divide its rows; if those are few, they divide the tokens too.
-#define AL_RESIDENT_BLOCKS 2
+#define AL_RESIDENT_BLOCKS attention::resident(attention::Kind(AL_KIND))
+#include "feeds.h"
 #include "wave.h"
 
 namespace attention {
 namespace {
 
-using W = Wave<Kind(AL_KIND)>;
+constexpr Kind kKind = Kind(AL_KIND);
+using W = Wave<kKind>;
 using E = W::E;
 
 constexpr int kThreads = kWaves * al::kWave;
@@ -15,22 +17,24 @@ constexpr int kPassRows = al::min(W::kRows, 16), kPassChannels = al::min(W::kCha
               kPitch = kPassChannels + 4;
 constexpr int kPassLaneRows = E::kLaneRows * kPassRows / W::kRows;
 
-using Staged = StagedTile<al::max(E::kKeyLanes* W::kKeyWidth* kBits / 8, 16), AL_KIND == kStrided>;
-constexpr bool kStaged = AL_KIND != kNarrow;
-constexpr int kStages =
-    al::kCopiesToShared && AL_KIND == kWide && kWaves * sizeof(W::Queries) + 2 * sizeof(Staged) <= kLdsBytes ? 2 : 1;
+using Staged = Stage<kKind, al::max(E::kKeyLanes* W::kKeyWidth* kBits / 8, 16)>;
+constexpr bool kDoubles =
+    al::kCopiesToShared && kKind == kWide && kWaves * sizeof(W::Queries) + 2 * sizeof(Staged) < kLdsBytes;
 
 union Shared {
   struct {
-    W::Queries queries[kWaves];
-    al::Pick<kStaged, Staged, u8> stages[kStages];
+    W::Queries queries[row_sets(kKind)];
+    al::Pick<kKind != kNarrow || owns_stages(kKind), Staged, u8> stages[owns_stages(kKind) ? kWaves : 1 + kDoubles];
   } in;
   float out[kWaves * E::kParts][kPassRows][kPitch];
+  // If one more block fitted, the next launch's would pile up on the units that finish first.
+  u8 least[owns_stages(kKind) ? 2 * kLdsBytes / (resident(kKind) + 1) + 1024 : 1];
 };
 
 // A bf16 query that meets fp16 operands is scaled by a power of two, so that it fits.
 AL_DEVICE void stage_queries(const Params& p, const W::BlockWork& work, int rows, Shared& shared) {
-  constexpr int kRowsAtOnce = kThreads / kRowLanes, kLoads = al::min<int>(al::ceil_div(W::kRows, kRowsAtOnce), 4);
+  constexpr int kRowLanes = row_lanes(8), kRowsAtOnce = kThreads / kRowLanes,
+                kLoads = al::min<int>(al::ceil_div(W::kRows, kRowsAtOnce), 4);
   const int own = u32(al::thread_x()) % kRowLanes * 8, channel = al::min(own, D - 8);
   AL_NO_UNROLL
   for (int first = 0; first < rows; first += kLoads * kRowsAtOnce) {
@@ -44,6 +48,7 @@ AL_DEVICE void stage_queries(const Params& p, const W::BlockWork& work, int rows
       al::Vec<float, 8> values;
       AL_EACH (i, 8) values[i] = given[channel_at<W::kKeyWidth>(i)];
       float factor = p.scale * kLog2E * (kFp8 ? head_scale(p, 0, work.head) : kWidenedFactor);
+      values *= __builtin_copysignf(1, factor), factor = __builtin_fabsf(factor);
       if constexpr (!al::kSame<T, Half>) {
         const float peak = al::wave_reduce(al::Peak{}, al::vector_reduce(al::Peak{}, values), kRowLanes);
         const u32 unit = al::max(al::bit_cast<u32>(peak) >> 23, 15u) - 14;
@@ -56,48 +61,6 @@ AL_DEVICE void stage_queries(const Params& p, const W::BlockWork& work, int rows
       AL_EACH (w, 4) to.put(inside, channel / 2 + w, pairs.at[w]);
       if (channel == 0) to.factors[inside] = factor, to.positions[inside] = work.position(p, r);
     }
-  }
-}
-
-// All waves take each tile, from LDS. With two stages, the next arrives meanwhile.
-template <class Stage, class Prepare>
-AL_DEVICE void take_staged(const Params& p, const W::BlockWork& work, W& wave, Stage (&stages)[kStages],
-                           Prepare prepare) {
-  const Range range = work.range(p, 0, work.rows - 1);
-  if (range.begin >= range.end) return;
-  auto scales = stages[0].start_filling(p, work, range, range.begin);
-  prepare();
-  AL_NO_UNROLL
-  for (int first = range.begin, turn = 0; first < range.end; first += kTileTokens, turn ^= kStages - 1) {
-    const auto start_next = [&] {
-      if (first + kTileTokens < range.end)
-        scales = stages[turn ^ (kStages - 1)].start_filling(al::reread(p), work, range, first + kTileTokens);
-    };
-    stages[turn].finish_filling(scales);
-    al::barrier();
-    if (kStages == 2) start_next();
-    if (wave.sees(first)) wave.add(stages[turn], first);
-    if (kStages == 1) al::barrier(), start_next();
-  }
-}
-
-// A wave takes every `turns`th tile, from the cache. If registers allow, it looks up their blocks a turn ahead.
-template <class Prepare>
-AL_DEVICE void take_turns(const Params& p, const W::BlockWork& work, W& wave, int first_row, int turn, int turns,
-                          Prepare prepare) {
-  const Range range = work.range(p, first_row, first_row + W::kRows - 1);
-  int first = range.begin + turn * kTileTokens;
-  const int end = first_row < work.rows ? range.end : first;
-  constexpr bool kLooksAhead = D <= 128;
-  TileBlocks next = kLooksAhead && first < end ? TileBlocks::of(p, work, range, first) : TileBlocks{};
-  prepare();
-  al::barrier();
-  AL_NO_UNROLL
-  for (; first < end; first += turns * kTileTokens) {
-    const auto blocks_from = [&](int start) { return TileBlocks::of(al::reread(p), work, range, start); };
-    const CachedTile tile{al::reread(p).cache, range, kLooksAhead ? next : blocks_from(first), work.head, first};
-    if (kLooksAhead) next = blocks_from(first + turns * kTileTokens);
-    wave.add(tile, first);
   }
 }
 
@@ -136,7 +99,7 @@ AL_DEVICE void leave(const Params& given, const W::BlockWork& work, const W& wav
     }
 }
 
-template <bool Staged>
+template <Kind K>
 AL_DEVICE void run(const Params& given) {
   alignas(16) AL_SHARED Shared shared;
   al::wait_for_inputs();
@@ -144,18 +107,24 @@ AL_DEVICE void run(const Params& given) {
   if (work.rows <= 0) return;
   AL_SHARED W::BlockWork kept;  // for the end, so that it takes no registers until then
   if (al::thread_x() == 0) kept = work;
-  const int turns_log2 = Staged ? 0 : work.rows <= W::kRows ? 2 : work.rows <= 2 * W::kRows, turns = 1 << turns_log2;
+  const int turns_log2 = K != kNarrow ? 0 : work.rows <= W::kRows ? 2 : row_sets(K) == 2 || work.rows <= 2 * W::kRows;
   const int number = al::wave_number(), own = number >> turns_log2, first_row = own * W::kRows;
   const auto prepare = [&] {
     stage_queries(al::reread(given), work, al::ceil_div(work.rows, W::kRows) * W::kRows, shared);
   };
   W wave(al::reread(given), work, first_row, shared.in.queries[own]);
-  if constexpr (Staged) {
-    take_staged(al::reread(given), work, wave, shared.in.stages, prepare);
+  const Range range = K == kNarrow ? work.range(al::reread(given), first_row, first_row + W::kRows - 1)
+                                   : work.range(al::reread(given), 0, work.rows - 1);
+  const int first = range.begin + (number - (own << turns_log2)) * kTileTokens;
+  const Walk<W::BlockWork> walk{
+      given, work, range, first, K != kNarrow || first_row < work.rows ? range.end : first, kTileTokens << turns_log2};
+  if constexpr (K != kNarrow) {
+    take_shared<K>(walk, wave, shared.in.stages, prepare);
+  } else if constexpr (owns_stages(K)) {
+    take_own(walk, wave, shared.in.stages[number], prepare);
   } else {
-    take_turns(al::reread(given), work, wave, first_row, number & (turns - 1), turns, prepare);
+    take_directly(walk, wave, prepare);
   }
-
   leave(given, kept, wave, turns_log2, shared);
 }
 
@@ -163,9 +132,9 @@ AL_DEVICE void run(const Params& given) {
 }  // namespace attention
 
 #if AL_KIND == 0
-AL_KERNEL(attention_narrow, p) { attention::run<attention::kStaged>(p); }
+AL_KERNEL(attention_narrow, p) { attention::run<attention::kKind>(p); }
 #elif AL_KIND == 1
-AL_KERNEL(attention_wide, p) { attention::run<attention::kStaged>(p); }
+AL_KERNEL(attention_wide, p) { attention::run<attention::kKind>(p); }
 #else
-AL_KERNEL(attention_strided, p) { attention::run<attention::kStaged>(p); }
+AL_KERNEL(attention_strided, p) { attention::run<attention::kKind>(p); }
 #endif

@@ -16,15 +16,20 @@ bool read_cache(Cache& cache, const void* keys, const void* values, const void* 
   };
   const i64 blocks = layout[AL_CACHE_BLOCKS], size = layout[AL_CACHE_BLOCK_SIZE], heads = layout[AL_CACHE_HEADS];
   const i64 shift = kFormat == kInt8Groups ? layout[AL_CACHE_GROUP_SHIFT] : kFormat == kInt4 ? 5 : 8;
+  if (!(keys && values && (kFormat == kDense || (key_scales && value_scales)) && size > 0 && size % 16 == 0 &&
+        size <= kMost && blocks > 0 && blocks <= 2 * kMost / size && heads > 0 && heads <= 1 << 16 && shift >= 5 &&
+        shift <= 8 && (!kGroups || D % (1 << shift) == 0))) {
+    return false;
+  }
   cache = {{plane(keys, AL_CACHE_KEY_STRIDES), plane(values, AL_CACHE_VALUE_STRIDES)},
            {plane(key_scales, AL_CACHE_KEY_SCALE_STRIDES), plane(value_scales, AL_CACHE_VALUE_SCALE_STRIDES)},
            int(blocks),
            int(size),
            int(heads),
-           int(shift)};
-  return keys && values && (kFormat == kDense || (key_scales && value_scales)) && size > 0 && size % 16 == 0 &&
-         blocks > 0 && blocks <= 2 * kMost / size && heads > 0 && heads <= 1 << 16 && shift >= 5 && shift <= 8 &&
-         (!kGroups || D % (1 << shift) == 0);
+           int(shift),
+           al::Divisor::of(size),
+           al::Divisor::of(heads)};
+  return true;
 }
 
 template <class Element, class Given>
@@ -33,38 +38,41 @@ Heads<Element> heads_of(Given* data, const i64* strides) {
 }
 
 template <class Element>
-al_status transfer(al::Kernel<TransferParams<Element>>& kernel, TransferParams<Element> p, i64 tokens,
-                   al_stream stream) {
+al_status transfer(al::Kernel<TransferParams<Element>>& kernel, TransferParams<Element> p, int lane_channels,
+                   i64 tokens, al_stream stream) {
   if (tokens < 0 || (tokens && !(p.sides[0].data && p.sides[1].data && p.slots.data))) return AL_INVALID_ARGUMENT;
   const i64 most = (1 << 24) / p.cache.heads;
   for (i64 first = 0; first < tokens; first += most) {
     p.rows = al::min(tokens - first, most) * p.cache.heads;
-    al::Grid grid{al::ceil_div(p.rows, kTransferThreads / kRowLanes), kTransferThreads};
+    al::Grid grid{al::ceil_div(p.rows, kTransferThreads / row_lanes(lane_channels)), kTransferThreads};
     grid.early_start = true, grid.bytes = i64(p.rows) * D * 16;
     if (const al_status status = al::launch(kernel, grid, stream, p)) return status;
     for (auto& side : p.sides) side.data += most * side.token;
-    p.slots.data = static_cast<const char*>(p.slots.data) + most * p.slots.row * (p.slots.wide ? 8 : 4);
+    p.slots.data = static_cast<const char*>(p.slots.data) + most * p.slots.step * (p.slots.wide ? 8 : 4);
   }
   return AL_OK;
 }
 
-// Whether rows are contiguous and aligned, and 32 bits reach each slot of a block.
+// Whether rows are contiguous and aligned, and strides fit in 32 bits.
 bool is_plain(const Cache& cache) {
-  const auto reaches = [&](const Plane& plane) { return plane.slot >= 0 && plane.slot < 4 * kMost / cache.block_size; };
+  const auto reaches = [&](const Plane& plane) {
+    return plane.slot >= 0 && plane.slot < 4 * kMost / cache.block_size && plane.block >= 0 && plane.block < 4 * kMost;
+  };
   for (int side = 0; side < 2; ++side) {
     const Plane &codes = cache.codes[side], &scales = cache.scales[side];
     if (codes.item != sizeof(Code) ||
         (reinterpret_cast<al::u64>(codes.data) | codes.block | codes.slot | codes.head) % kAlignment ||
-        !reaches(codes) || !reaches(scales) || (kGroups && scales.item != 2 && D >> cache.group_shift > 1)) {
+        (kFormat == kInt8 && codes.block % 16) || (kGroups && scales.block % 4) || !reaches(codes) ||
+        !reaches(scales) || (kGroups && scales.item != 2 && D >> cache.group_shift > 1)) {
       return false;
     }
   }
   return true;
 }
 
-// The fewest that keep the device evenly busy. A split has at least a tile or two for each wave.
+// The fewest that keep the device evenly busy.
 u32 choose_splits(const Params& p, i64 blocks, i64 places, i64 room) {
-  const i64 most = al::min<i64>(al::min<i64>(room, 128), al::min(p.longest, p.window) / 256);
+  const i64 most = al::min<i64>(al::min<i64>(room, 128), al::min(p.longest, p.window) / kLeastSplitTokens);
   u32 best = 1;
   float best_share = 0;
   for (i64 splits = 1; splits <= most && best_share < 0.9f; ++splits) {
@@ -72,6 +80,19 @@ u32 choose_splits(const Params& p, i64 blocks, i64 places, i64 room) {
     if (share > best_share + 0.02f) best = splits, best_share = share;
   }
   return best;
+}
+
+// Where lengths may differ much, the device deals out further splits; in plain decoding, all but the first.
+void add_spares(Params& p, int block_rows, i64 places, i64 room) {
+  constexpr int kMostSequences = 1024;  // each block reads their lengths
+  const i64 spares =
+                (p.splits > 1 ? i64(p.batch) * p.splits : al::min<i64>(p.batch, al::ceil_div(places, p.cache.heads))) -
+                1,
+            splits = p.tokens == p.batch ? 1 : p.splits;
+  if (al::kGpu && p.batch > 1 && p.batch <= kMostSequences && p.group <= block_rows &&
+      al::min(p.longest, p.window) >= 4 * kLeastSplitTokens && p.tokens * splits + spares <= room) {
+    p.splits = splits, p.spares = spares;
+  }
 }
 
 }  // namespace
@@ -82,10 +103,10 @@ al_status al_cache_write(void* keys, void* values, void* key_scales, void* value
                          al_stream stream) {
   TransferParams<const T> p{{},
                             {heads_of<const T>(key, key_strides), heads_of<const T>(value, value_strides)},
-                            {slots, slots_stride, 0, bool(slots_are_int64)},
+                            {slots, slots_stride, bool(slots_are_int64)},
                             0};
   if (!read_cache(p.cache, keys, values, key_scales, value_scales, layout)) return AL_INVALID_ARGUMENT;
-  return transfer(attention_write, p, tokens, stream);
+  return transfer(attention_write, p, kWriteChannels, tokens, stream);
 }
 
 al_status al_cache_read(const void* keys, const void* values, const void* key_scales, const void* value_scales,
@@ -94,10 +115,10 @@ al_status al_cache_read(const void* keys, const void* values, const void* key_sc
                         int slots_are_int64, al_stream stream) {
   TransferParams<float> p{{},
                           {heads_of<float>(read_key, key_strides), heads_of<float>(read_value, value_strides)},
-                          {slots, slots_stride, 0, bool(slots_are_int64)},
+                          {slots, slots_stride, bool(slots_are_int64)},
                           0};
   if (!read_cache(p.cache, keys, values, key_scales, value_scales, layout)) return AL_INVALID_ARGUMENT;
-  return transfer(attention_read, p, tokens, stream);
+  return transfer(attention_read, p, kReadChannels, tokens, stream);
 }
 
 al_status al_paged_attention(const void* keys, const void* values, const void* key_scales, const void* value_scales,
@@ -115,12 +136,12 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   if (tokens == 0 || heads == 0) return AL_OK;
   if (tokens > kMost / heads || !out || !query || (batch && (!lengths || (table_width && !table))))
     return AL_INVALID_ARGUMENT;
-  const auto indices = [&](const void* data, int at) {
-    return Integers{data, integers[at], integers[at + 1], bool(integers[at + 2])};
-  };
+  const auto indices = [&](const void* data, int at) { return Integers{data, integers[at], bool(integers[at + 2])}; };
   p.query = heads_of<const T>(query, query_strides), p.out = heads_of<T>(out, out_strides), p.lse = lse;
-  p.table = indices(table, 0), p.lengths = indices(lengths, 3), p.starts = indices(query_start, 6);
-  p.tokens = tokens, p.batch = batch, p.group = heads / p.cache.heads;
+  const int entry_words = integers[2] ? 2 : 1;
+  p.table = {static_cast<const u32*>(table), integers[0] * entry_words, integers[1] * entry_words};
+  p.lengths = indices(lengths, 3), p.starts = indices(query_start, 6);
+  p.tokens = tokens, p.batch = batch, p.group = heads / p.cache.heads, p.by_group = al::Divisor::of(p.group);
   p.longest = al::min(al::min(table_width, kMost) * p.cache.block_size, kMost),
   p.window = window ? al::min(window, kMost) : kMost;
   p.scale = scale, p.softcap = softcap, p.partials = static_cast<float*>(workspace);
@@ -129,25 +150,28 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   const Kind kind = al::kGpu && !is_plain(p.cache)                      ? kStrided
                     : kHasWide && rows > batch * 2 * wave_rows(kNarrow) ? kWide
                                                                         : kNarrow;
-  const int block_rows = kWaves * wave_rows(kind);
+  const int block_rows = row_sets(kind) * wave_rows(kind);
   p.items = query_start ? rows / block_rows + batch + 1 : batch * al::ceil_div(p.group, block_rows);
   int units;
   if (const al_status status = al::compute_units(&units)) return status;
-  const i64 room = workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0
-                       ? workspace_bytes / (tokens * heads * kPartial * 4)
-                       : 0;
-  const int resident = al::kGpu ? 2 : 1;
+  const i64 room =
+      workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 ? workspace_bytes / (heads * kPartial * 4) : 0;
   p.splits = choose_splits(p, i64(al::max<int>(p.items - (query_start != nullptr), 1)) * p.cache.heads,
-                           units * resident, room);
+                           units * resident(kind), room / tokens);
+  const i64 usual_splits = p.splits;
+  add_spares(p, block_rows, units * resident(kind), room);
 
-  al::Grid grid{i64(p.items) * p.splits * p.cache.heads, kWaves * al::kWave, slices(kind)};
+  al::Grid grid{(i64(p.items) * p.splits + p.spares) * p.cache.heads, kWaves * al::kWave, slices(kind)};
   grid.early_start = true, grid.bytes = al::min(double(tokens) * heads * al::min(p.longest, p.window) * D, 1e18);
   al::Kernel<Params>* kernel = &attention_narrow;
   if constexpr (al::kGpu) kernel = kind == kStrided ? &attention_strided : kernel;
   if constexpr (kHasWide) kernel = kind == kWide ? &attention_wide : kernel;
   const al_status status = al::launch(*kernel, grid, stream, p);
-  if (status || p.splits == 1) return status;
-  grid.blocks_x = tokens * heads, grid.threads_x = kMergeThreads, grid.blocks_y = 1,
+  if (status || p.splits + p.spares == 1) return status;
+  const int parts = al::min<int>(al::ceil_div(usual_splits, kMergeLoads / 2 + 1), kMergeThreads / kMergeLanes);
+  grid.threads_x = al::ceil_div(parts * kMergeLanes, al::kWave) * al::kWave,
+  grid.threads_y = tokens * heads < 2 * units ? 1 : kMergeThreads / grid.threads_x;
+  grid.blocks_x = al::ceil_div(tokens * heads, grid.threads_y), grid.blocks_y = 1,
   grid.bytes = tokens * heads * p.splits * kPartial * 4;
   return al::launch(attention_merge, grid, stream, p);
 }

@@ -1,25 +1,40 @@
-// Joins the splits of each row, in a fixed order. block_x() is the row.
+// Joins the splits of each row, in a fixed order. Each thread_y() has a row.
+#define AL_RESIDENT_BLOCKS 2
 #include "work.h"
 
 AL_KERNEL(attention_merge, p) {
   using namespace attention;
-  constexpr int N = al::kGpu ? 4 : al::kSimdFloats, kLanes = D / N, kParts = al::kGpu ? kMergeThreads / kLanes : 1;
-  alignas(16) AL_SHARED float parts[kParts][kPartial];
-  const float* row = p.partials + i64(al::block_x()) * p.splits * kPartial;
-  const u32 heads = p.cache.heads * p.group, part = u32(al::thread_x()) / kLanes,
-            first = u32(al::thread_x()) % kLanes * N;
-  const int step = al::kGpu ? D : N;
+  constexpr int N = al::kGpu ? 4 : al::kSimdFloats, kStep = kMergeLanes * N;
+  alignas(16) AL_SHARED float all_totals[kMergeThreads / kMergeLanes][kPartial];
+  const u32 heads = p.cache.heads * p.group, own = al::block_x() * al::threads_y() + al::thread_y(),
+            row = al::min(own, p.tokens * heads - 1), token = row / heads, head = row % heads;
+  const u32 parts = u32(al::threads_x()) / kMergeLanes, part = u32(al::thread_x()) / kMergeLanes,
+            first = u32(al::thread_x()) % kMergeLanes * N;
   al::wait_for_inputs();
-  for (int channel = first; part < kParts && channel < D; channel += step) {
+  // Under a wrong query_start, no block may have written this row's share.
+  Share share = p.spares ? share_at(p, token, head) : Share{};
+  share.first = al::min(share.first, p.spares), share.count = al::min(share.count, p.spares - share.first);
+  const u32 splits = p.splits + share.count;
+  const bool merges = splits > 1 && own == row;
+  float (*totals)[kPartial] = all_totals + al::thread_y() * parts;
+  for (int channel = first; merges && part < parts && channel < D; channel += kStep) {
     auto total = Partial<N>::none();
-    for (u32 split = part; split < p.splits; split += kParts)
-      total.add(Partial<N>::load(row + split * kPartial, channel));
-    total.store(parts[part], channel);
+    for (u32 split = part; split < splits; split += kMergeLoads * parts) {
+      Partial<N> loaded[kMergeLoads];
+      AL_EACH (i, kMergeLoads)
+        loaded[i] =
+            Partial<N>::load(partial_at(p, token, head, al::min(split + i * parts, splits - 1), share), channel);
+      AL_EACH (i, kMergeLoads) {
+        loaded[i].exponent += split + i * parts < splits ? 0 : kMasked;  // with a branch, the loads would not overlap
+        total.add(loaded[i]);
+      }
+    }
+    total.store(totals[part], channel);
   }
   al::barrier();
-  for (int channel = first; part == 0 && channel < D; channel += step) {
+  for (int channel = first; merges && part == 0 && channel < D; channel += kStep) {
     auto total = Partial<N>::none();
-    AL_EACH (i, kParts) total.add(Partial<N>::load(parts[i], channel));
-    write_result(p, al::block_x() / heads, al::block_x() % heads, channel, total);
+    for (u32 i = 0; i < parts; ++i) total.add(Partial<N>::load(totals[i], channel));
+    write_result(p, token, head, channel, total);
   }
 }

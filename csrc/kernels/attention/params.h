@@ -1,6 +1,7 @@
 // What the attention launcher and kernels share.
 #pragma once
 
+#include <al/divisor.h>
 #include <al/formats.h>
 #include <al/kernel.h>
 
@@ -20,6 +21,7 @@ constexpr int D = AL_HEAD_SIZE;
 constexpr bool kFp8 = kFormat == kE4m3fn || kFormat == kE4m3fnuz, kGroups = kFormat == kInt8Groups || kFormat == kInt4;
 constexpr int kBits = kFormat == kDense ? 16 : kFormat == kInt4 ? 4 : 8;
 using Code = al::Pick<kFormat == kDense, u16, u8>;  // an int4 one has two channels
+using ScaleBits = al::Pick<kGroups, u16, u32>;
 
 constexpr int lowest_bit(int value) { return value & -value; }
 
@@ -39,6 +41,10 @@ struct Plane {
 struct Cache {
   Plane codes[2], scales[2];  // of the keys, and of the values
   int blocks, block_size, heads, group_shift;
+  al::Divisor by_block_size, by_heads;
+
+  // What a block table's entry stands for, whatever it holds.
+  constexpr u32 block_for(u32 entry) const { return al::min<u32>(entry, blocks - 1); }
 };
 
 constexpr u32 group_of(const Cache& cache, u32 channel) {
@@ -56,20 +62,21 @@ struct Heads {
   }
 };
 
-// A matrix or vector of int32 or int64.
+// A vector of int32 or int64.
 struct Integers {
   const void* data;
-  i64 row, column;
+  i64 step;
   bool wide;
 
-  constexpr i64 at(i64 in_row, i64 in_column = 0) const {
-    const i64 place = in_row * row + in_column * column;
-    return wide ? static_cast<const i64*>(data)[place] : static_cast<const i32*>(data)[place];
+  constexpr i64 at(i64 index) const {
+    return wide ? static_cast<const i64*>(data)[index * step] : static_cast<const i32*>(data)[index * step];
   }
+};
 
-  constexpr u32 low_word(u32 in_row, u32 in_column) const {
-    return static_cast<const u32*>(data)[in_row * (row * (1 + wide)) + in_column * (column * (1 + wide))];
-  }
+// The low words of a block table. Strides count words.
+struct Table {
+  const u32* data;
+  i64 row, column;
 };
 
 template <class Element>
@@ -87,21 +94,33 @@ struct Params {
   Heads<const T> query;
   Heads<T> out;
   float* lse;
-  Integers table, lengths, starts;
+  Table table;
+  Integers lengths, starts;
   int tokens, batch, group, longest, window;
   float scale, softcap;
-  u32 items, splits;
-  float* partials;  // [tokens, heads, splits, kPartial]: unnormalised sums, their exponent and their divisor
+  u32 items, splits;  // each item has so many
+  u32 spares;         // further splits, for long sequences
+  al::Divisor by_group;
+  float* partials;  // [tokens * splits + spares, heads, kPartial]
 };
 
+// Unnormalised sums, their exponent and their divisor; and in a row's first, its Share of the spares.
 constexpr int kPartial = D + 4;
 
-// In a transfer, each lane takes 8 channels on a GPU.
-constexpr int kRowLanes = !al::kGpu ? 1 : D <= 64 ? 8 : D <= 128 ? 16 : 32;
-constexpr int kTransferThreads = al::block_size(256), kMergeThreads = al::block_size(256);
+constexpr int kLeastSplitTokens = 256;  // a tile or two for each wave
+
+// The lanes that share a row if each takes so many channels.
+constexpr int row_lanes(int channels) { return al::kGpu ? (D == 96 ? 128 : D) / channels : 1; }
+
+// A GPU's lane writes 16 bytes of codes, or fewer where those would be many stores.
+constexpr int kWriteChannels = kFormat == kInt8 ? 8 : 128 / kBits, kReadChannels = 8;
+constexpr int kTransferThreads = al::block_size(256);
+
+// In the merge, some sets of lanes take turns at the splits, with a few loads in flight.
+constexpr int kMergeThreads = al::block_size(256), kMergeLanes = al::kGpu ? D / 4 : 1, kMergeLoads = al::kGpu ? 8 : 1;
 
 // The matrix tile serves where a lane's sums are its own part of the next operand.
-#if defined(AL_SM) || AL_GFX >= 12 || (AL_GFX == 9 && (AL_GFX_ID == 0x90a || AL_GFX_ID >= 0x940))
+#if defined(AL_SM) || AL_GFX >= 12 || AL_MFMA
 constexpr bool kHasMatrix = true;
 #else
 constexpr bool kHasMatrix = false;
@@ -118,6 +137,15 @@ constexpr int kLdsBytes = 48 << 10;
 constexpr int kLdsBytes = 64 << 10;
 #endif
 constexpr bool kMuchLds = kLdsBytes > 64 << 10, kHasWide = kHasMatrix && (D <= 128 || kMuchLds);
+
+// Whether each wave has room in LDS for a tile of its own, and can fill it in the background.
+constexpr bool owns_stages(Kind kind) { return kind == kNarrow && kMuchLds && kAlignment >= 4; }
+
+// The most sets of rows that a block has. Waves that share a set take turns at its tiles.
+constexpr int row_sets(Kind kind) { return owns_stages(kind) ? 2 : kWaves; }
+
+// Blocks that a compute unit runs at once.
+constexpr int resident(Kind kind) { return !al::kGpu || (owns_stages(kind) && D > 128) ? 1 : 2; }
 
 // Where registers are too few for the sums of all channels, two blocks take half of the values each.
 constexpr int slices(Kind kind) {

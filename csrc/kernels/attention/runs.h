@@ -13,10 +13,13 @@ using Half = al::Pick<kFormat == kDense, T, al::f16>;
 // Values with group scales enter halved, since a code times its scale may be a step beyond the largest fp16.
 constexpr float kWidenedFactor = kGroups ? 2 : 1;
 
-// A lane that has 1 / Lanes of a row takes it in runs of this many channels, at most 16 bytes.
-template <int Lanes>
+// A lane that has 1 / Lanes of a row takes it in runs of this many channels, at most 16 bytes. Unless they are
+// `Aligned`, int8 rows come a word at a time, and neighbouring lanes should take neighbouring words.
+template <int Lanes, bool Aligned>
 constexpr int kRunWidth =
-    al::min(lowest_bit(D / Lanes), kFormat == kInt8 ? 32 / Lanes + (Lanes == 16) * 2 : 128 / kBits);
+    al::min(lowest_bit(D / Lanes), kFormat == kInt8 && !Aligned ? 32 / Lanes + (Lanes == 16) * 2 : 128 / kBits);
+
+constexpr bool kCopiesInBackground = al::kCopiesToShared && kAlignment >= 4;
 
 template <int Width>
 struct Run {
@@ -58,10 +61,11 @@ AL_DEVICE u32 widen_pair(u32 fields, int index, [[maybe_unused]] u32 scales) {
     }
   } else if constexpr (kFormat == kInt4) {
     // A nibble stays where it is in its byte, as 1024 + code or 64 + code.
-    const u32 bytes = index < 2 ? fields : fields >> 8, zeros = scales & 0x000f000f;
+    const u32 bytes = index < 2 ? fields : fields >> 8;
     const u32 raised =
         index % 2 ? al::and_or<0x00f000f0, 0x54005400>(bytes) : al::and_or<0x000f000f, 0x64006400>(bytes);
-    const u32 less_half_zero = index % 2 ? zeros << 4 | 0xd000d000 : zeros | 0xe000e000;
+    const u32 less_half_zero =
+        index % 2 ? al::and_or<0x00f000f0, 0xd000d000>(scales << 4) : al::and_or<0x000f000f, 0xe000e000>(scales);
     return al::multiply_add_pairs(al::multiply_add_pairs(raised, kHalves, less_half_zero), scales & 0xfff0fff0, kSigns);
   } else {
     const u32 raised = al::pick_bytes(fields ^ 0x80808080, 0x64646464, index, 4, index + 2, 4);  // 1152 + code

@@ -11,22 +11,34 @@ using Bits = al::Vec<u32, 8>;
 
 constexpr float kLeastScale = 1e-6f, kLargestHalf = 65504;
 
-// This lane's row of the transfer. A lane with none, or with a slot outside the cache, must still take part in
+// This lane's channels of the transfer. A lane with none, or with a slot outside the cache, must still take part in
 // reductions.
+template <int LaneChannels>
 struct Place {
-  u32 token, block;
-  int head, slot, channel;
-  bool exists, cached;
+  static constexpr int kLanes = row_lanes(LaneChannels);
+  u32 token;
+  int head, channel;
+  bool exists;
+  i64 number;  // of its slot
 
   template <class Element>
   AL_DEVICE explicit Place(const TransferParams<Element>& p) {
-    const u32 own = al::block_x() * (kTransferThreads / kRowLanes) + u32(al::thread_x()) / kRowLanes,
+    const u32 own = al::block_x() * (kTransferThreads / kLanes) + u32(al::thread_x()) / kLanes,
               row = al::min(own, p.rows - 1);
-    token = row / p.cache.heads, head = row - token * p.cache.heads, channel = u32(al::thread_x()) % kRowLanes * 8;
-    const i64 number = p.slots.at(token);
-    exists = own == row && channel < D, channel = al::min(channel, D - 8);
-    cached = exists && number >= 0 && number < i64(p.cache.blocks) * p.cache.block_size;
-    block = cached ? u32(number) / p.cache.block_size : 0, slot = cached ? number - block * p.cache.block_size : 0;
+    token = p.cache.by_heads.divide(row), head = row - token * p.cache.heads;
+    channel = u32(al::thread_x()) % kLanes * LaneChannels;
+    exists = own == row && channel < D, channel = al::min(channel, D - LaneChannels);
+    number = p.slots.at(token);
+  }
+
+  // These wait for the slot's load.
+  AL_DEVICE bool is_in(const Cache& cache) const {
+    return exists && number >= 0 && number < i64(cache.blocks) * cache.block_size;
+  }
+
+  AL_DEVICE Row row_in(const Cache& cache, int side) const {
+    const u32 slot = is_in(cache) ? number : 0, block = cache.by_block_size.divide(slot);
+    return Row(cache, side, block, slot - block * cache.block_size, head);
   }
 };
 
@@ -54,6 +66,7 @@ struct Scaling {
   float scale;
   int zero;
   u16 word;
+  bool clamps = false;  // whether any value is beyond fp16
 };
 
 AL_DEVICE Scaling int4_scaling(float low, float high) {
@@ -96,70 +109,93 @@ AL_DEVICE auto encode(Floats values, const Scaling& by) {
   }
 }
 
-// A GPU's lanes share a group, with 8 channels each. The CPU's one lane takes the groups in turn.
-template <class Load>
-AL_DEVICE void write_side(const TransferParams<const T>& p, const Place& at, int side, al::Pack<T, 8> loaded,
-                          Load load) {
-  const Row row(p.cache, side, at.block, at.slot, at.head);
-  const int span = al::kGpu  ? 8
-                   : kGroups ? 1 << p.cache.group_shift
-                             : D,
-            lanes = al::min(kRowLanes, kFormat == kInt4 ? 4
-                                       : kGroups        ? 1 << p.cache.group_shift >> 3
-                                                        : 32);
-  for (int first = at.channel; first < (al::kGpu ? at.channel + 8 : D); first += span) {
-    const auto input = [&](int channel) { return al::widen(al::kGpu ? loaded : load(side, channel)); };
-    const auto in_range = [&](int channel) {
-      return kGroups ? clamped(input(channel), -kLargestHalf, kLargestHalf) : input(channel);
-    };
-    const auto largest = [&](auto op, auto of) {
-      Floats most = {};
-      for (int channel = first; channel < first + span; channel += 8) most = op(most, of(channel));
-      return al::wave_reduce(op, al::vector_reduce(op, most), lanes);
-    };
-    Scaling by = {kFp8 ? row.scale() : 1, 0, 0};
-    if constexpr (kFormat == kInt8 || kGroups) {
-      const float peak = largest(al::Peak{}, input);
-      if constexpr (kFormat == kInt4) {
-        by = int4_scaling(-largest(al::Larger{}, [&](int channel) { return 0.0f - in_range(channel); }),
-                          largest(al::Larger{}, in_range));
-      } else {
-        by.scale = al::max((kGroups ? al::min(peak, kLargestHalf) : peak) / 127, kLeastScale);
-        if (kGroups) by.word = al::from_float<al::f16>(by.scale).bits, by.scale = Row::half_value(by.word);
-      }
-      if (at.cached && (kGroups ? first & ((1 << p.cache.group_shift) - 1) : first) == 0) {
-        if (kGroups) row.word(first) = peak == peak ? by.word : 0x7e00;
-        if (!kGroups) row.scale() = by.scale;
-      }
-    }
-    for (int channel = first; at.cached && channel < first + span; channel += 8) {
-      const auto codes = encode(in_range(channel), by);
-      if constexpr (al::kGpu && kFormat == kInt8) {  // its rows are aligned to 4 bytes only
-        const auto words = al::bit_cast<al::Elements<al::Pack<Code, 4>, 2>>(codes);
-        AL_EACH (w, 2) al::store_any(row.codes(channel + 4 * w), row.step(), 4, words.at[w]);
-      } else {
-        al::store_any(row.codes(channel), row.step(), 8, codes);
-      }
-    }
+// The channels that a lane quantises with one scale: its own on a GPU, where `lanes` share the scale, or on the CPU a
+// whole group. pack(i) gives 8 of them.
+template <class Source>
+struct Span {
+  int first, packs, lanes;
+  Source pack;
+
+  template <class Op, class Of>
+  AL_DEVICE float largest(Op op, Of of) const {
+    Floats most = of(pack(0));
+    AL_EACH (i, (al::kGpu ? kWriteChannels / 8 : packs) - 1) most = op(most, of(pack(i + 1)));
+    return al::wave_reduce(op, al::vector_reduce(op, most), lanes);
+  }
+};
+
+template <class Source>
+AL_DEVICE Scaling scaling_of(const Span<Source>& span) {
+  const float peak = span.largest(al::Peak{}, [](Floats values) { return values; });
+  Scaling by = {al::max((kGroups ? al::min(peak, kLargestHalf) : peak) / 127, kLeastScale), 0, 0};
+  if constexpr (kFormat == kInt4) {
+    const auto within_half = [](float value) { return al::min(al::Larger{}(0.0f, value), kLargestHalf); };
+    by = int4_scaling(-within_half(span.largest(al::Larger{}, [](Floats values) { return values * -1.0f; })),
+                      within_half(span.largest(al::Larger{}, [](Floats values) { return values; })));
+  } else if constexpr (kGroups) {
+    by.word = al::from_float<al::f16>(by.scale).bits, by.scale = Row::half_value(by.word);
+  }
+  by.word = peak == peak ? by.word : 0x7e00, by.clamps = kGroups && !(peak <= kLargestHalf);
+  return by;
+}
+
+template <class Source>
+AL_DEVICE void write_span(const Cache& cache, const Row& row, bool wanted, const Span<Source>& span) {
+  Scaling by = {kFp8 ? row.scale() : 1, 0, 0};
+  if constexpr (kFormat == kInt8 || kGroups) {
+    by = scaling_of(span);
+    if (wanted && kGroups && (span.first & ((1 << cache.group_shift) - 1)) == 0) row.word(span.first) = by.word;
+    if (wanted && !kGroups && span.first == 0) row.scale() = by.scale;
+  }
+  if (!wanted) return;
+  const auto codes_of = [&](int i) {
+    Floats values = span.pack(i);
+    if (by.clamps) values = clamped(values, -kLargestHalf, kLargestHalf);
+    return encode(values, by);
+  };
+  if constexpr (al::kGpu) {
+    constexpr int kPacks = kWriteChannels / 8, kBytes = kWriteChannels * kBits / 8,
+                  kPiece = al::min(kBytes, kAlignment) / sizeof(Code);
+    al::Elements<decltype(codes_of(0)), kPacks> codes;
+    AL_EACH (i, kPacks) codes.at[i] = codes_of(i);
+    const auto pieces = al::bit_cast<al::Elements<al::Pack<Code, kPiece>, kBytes / sizeof(Code) / kPiece>>(codes);
+    AL_EACH (i, kBytes / int(sizeof(Code)) / kPiece)
+      al::store_any(row.codes(span.first) + i * kPiece * row.step(), row.step(), kPiece, pieces.at[i]);
+  } else {
+    for (int i = 0; i < span.packs; ++i) al::store_any(row.codes(span.first + 8 * i), row.step(), 8, codes_of(i));
   }
 }
 
 AL_DEVICE void write(const TransferParams<const T>& p) {
-  const Place at(p);
-  if (!al::kGpu && !at.cached) return;
+  const Place<kWriteChannels> at(p);
+  const int group = kFormat == kInt4 ? 32 : kGroups ? 1 << p.cache.group_shift : D;
   const auto load = [&](int side, int channel) {
     return al::load_any<8>(p.sides[side].at(at.token, at.head, channel), p.sides[side].channel, 8);
   };
-  const al::Pack<T, 8> loaded[] = {load(0, at.channel), load(1, at.channel)};
-  AL_EACH (side, 2) write_side(p, at, side, loaded[side], load);
+  const auto write_side = [&](int side, int first, int channels, int lanes, auto pack) AL_INLINE {
+    write_span(p.cache, at.row_in(p.cache, side), at.is_in(p.cache),
+               Span<decltype(pack)>{first, channels / 8, lanes, pack});
+  };
+  if constexpr (al::kGpu) {
+    al::Pack<T, 8> loaded[2][kWriteChannels / 8];
+    AL_EACH (side, 2)
+      AL_EACH (i, kWriteChannels / 8) loaded[side][i] = load(side, at.channel + 8 * i);
+    const int lanes = kGroups ? al::min(group / kWriteChannels, 128 / kWriteChannels) : at.kLanes;
+    AL_EACH (side, 2)
+      write_side(side, at.channel, kWriteChannels, lanes, [&](int i) { return al::widen(loaded[side][i]); });
+  } else if (at.is_in(p.cache)) {
+    AL_EACH (side, 2)
+      for (int first = 0; first < D; first += group)
+        write_side(side, first, group, 1, [&](int i) { return al::widen(load(side, first + 8 * i)); });
+  }
 }
 
 AL_DEVICE void read(const TransferParams<float>& p) {
-  const Place at(p);
+  const Place<kReadChannels> at(p);
   AL_EACH (side, 2) {
-    const Row row(p.cache, side, at.block, at.slot, at.head);
-    for (int channel = at.channel; at.exists && channel < D; channel += 8 * kRowLanes) {
-      const Floats values = at.cached ? row.values<8>(channel) : Floats{};
+    const Row row = at.row_in(p.cache, side);
+    for (int channel = at.channel; at.exists && channel < D; channel += 8 * at.kLanes) {
+      const Floats values = at.is_in(p.cache) ? row.values<8>(channel) : Floats{};
       al::store_any(p.sides[side].at(at.token, at.head, channel), p.sides[side].channel, 8, al::narrow<float>(values));
     }
   }

@@ -14,8 +14,10 @@ template <Kind K>
 class Wave {
  public:
   static constexpr int kRows = wave_rows(K), kChannels = D / slices(K);
-  using E = al::Pick<kHasMatrix && K != kStrided, MatrixEngine<al::max(kRows, 16), kChannels>, DotEngine<kRows>>;
-  using BlockWork = Work<kWaves * kRows>;
+  using E = al::Pick<kHasMatrix && K != kStrided,
+                     MatrixEngine<al::max(kRows, 16), kChannels, K == kWide || (owns_stages(K) && kFormat != kInt8)>,
+                     DotEngine<kRows>>;
+  using BlockWork = Work<row_sets(K) * kRows>;
   static constexpr int kKeyWidth = E::kKeyWidth, kKeyRuns = D / E::kKeyLanes / kKeyWidth;
   static constexpr int kValueWidth = E::kValueWidth, kValueRuns = kChannels / E::kValueLanes / kValueWidth;
   static constexpr int kRunPairs = kKeyWidth / 2, kSumsAtOnce = al::min(kValueWidth, 4);
@@ -26,7 +28,7 @@ class Wave {
 
   struct alignas(16) Queries {
     u32 words[kRows * D / 2];
-    float factors[kRows];  // from a row's products to its scores
+    float factors[kRows];  // from a row's products to its scores; not negative
     int positions[kRows];
 
     // `pair` counts within the row.
@@ -46,6 +48,11 @@ class Wave {
 
   static AL_DEVICE int first_channel() { return kChannels < D ? al::block_y() * kChannels : 0; }
 
+  static AL_DEVICE Origins origins() {
+    return {{E::first_key(), E::token(0)},
+            {E::key_lane() * kKeyWidth, first_channel() + E::value_lane() * kValueWidth}};
+  }
+
   // Whether any row may see the tile that starts there.
   AL_DEVICE bool sees(int first) const {
     return has_rows_ && first < all_see_to_ + kRows && first + kTileTokens + kRows > all_see_from_;
@@ -53,20 +60,25 @@ class Wave {
 
   template <class Tile>
   AL_DEVICE void add(const Tile& tile, int first) {
+    add(tile, first, [] {}, [] {});
+  }
+
+  // A staged tile's keys are not read after the first call back, nor its values before the second.
+  template <class Tile, class AfterKeys, class BeforeValues>
+  AL_DEVICE void add(const Tile& tile, int first, AfterKeys after_keys, BeforeValues before_values) {
     KeyRun keys[kKeyRuns][E::kKeyTokens];
     ValueRun values[kValueRuns][E::kLaneTokens];
     const auto load_keys = [&](int run) {
-      AL_EACH (c, E::kKeyTokens) tile.load(keys[run][c], 0, 2 * c / E::kKeyTokens, E::key_token(c), key_channel(run));
+      AL_EACH (c, E::kKeyTokens) tile.load(keys[run][c], 0, E::key_step(c), run * E::kKeyLanes * kKeyWidth);
     };
     const auto load_values = [&](int run) {
-      const int channel = first_channel() + (run * E::kValueLanes + E::value_lane()) * kValueWidth;
-      AL_EACH (n, E::kLaneTokens) tile.load(values[run][n], 1, 2 * n / E::kLaneTokens, E::token(n), channel);
+      AL_EACH (n, E::kLaneTokens) tile.load(values[run][n], 1, E::step(n), run * E::kValueLanes * kValueWidth);
     };
     AL_EACH (run, kEarlyKeys ? kKeyRuns : 0) load_keys(run);
     float token_scales[2][E::kLaneTokens];
     const auto load_scales = [&] {
       AL_EACH (side, kFormat == kInt8 ? 2 : 0)
-        AL_EACH (n, E::kLaneTokens) token_scales[side][n] = tile.token_scale(side, 2 * n / E::kLaneTokens, E::token(n));
+        AL_EACH (n, E::kLaneTokens) token_scales[side][n] = tile.token_scale(side, E::step(n));
     };
     if (kEarlyKeys) load_scales();
     AL_EACH (run, kEarlyValues ? kValueRuns : 0) load_values(run);
@@ -97,6 +109,7 @@ class Wave {
     }
 
     if (!kEarlyKeys) load_scales();
+    after_keys();
     u32 weights[E::kLaneRows][E::kLaneTokens / 2] = {};
     constexpr int kFew = K == kNarrow ? (E::kLaneRows + 1) / 2 : E::kLaneRows;
     if (kFew < E::kLaneRows && block_rows_ <= kFew * kLeadRows) {
@@ -104,6 +117,7 @@ class Wave {
     } else {
       weigh<E::kLaneRows>(first, scores, token_scales, weights);
     }
+    before_values();
     AL_EACH (run, kValueRuns) {
       if (!kEarlyValues) load_values(run);
       AL_EACH (j, kValueWidth) {
@@ -145,13 +159,15 @@ class Wave {
   // A row's exponent may lie this far below its largest score, which makes rescaling rare.
   static constexpr float kLag = 1.9f;
 
+  static constexpr bool kDirect = K == kNarrow && !owns_stages(K);
+
   // If registers allow, a tile's loads are all in flight together.
   static constexpr int kSideRegisters = kTileTokens * D * kBits / 32 / al::kWave;
-  static constexpr bool kEarlyKeys = K == kNarrow && (D <= 128 || al::kWave == 64);
+  static constexpr bool kEarlyKeys = kDirect && (D <= 128 || al::kWave == 64);
   static constexpr bool kEarlyValues = kEarlyKeys && kSideRegisters <= (kHasMatrix ? 32 : 16);
 
   static constexpr bool kFencesRuns =
-      !al::kPrefetches || (K == kNarrow && kSideRegisters > 64);  // else the compiler loads them all first
+      !al::kPrefetches || (kDirect && kSideRegisters > 64);  // else the compiler loads them all first
   static constexpr bool kFinishesSums = E::kParts > 1;
 
   static AL_DEVICE u32 chunk_at(u32 tile, u32 chunk, u32 row, u32 key_lane) {
@@ -159,47 +175,71 @@ class Wave {
     return tile * E::kTileRows * (D / 2) + (chunk * kLeadRows * E::kKeyLanes + lane) * kChunk;
   }
 
-  static AL_DEVICE int key_channel(int run) { return (run * E::kKeyLanes + E::key_lane()) * kKeyWidth; }
+  using Floats = al::Vec<float, E::kLaneTokens>;
 
-  // From scores to probabilities, with the running softmax. The scales of int8 values go into them, relative to the
-  // largest.
+  // From products to probabilities, with the running softmax. The scales of int8 values go into them, relative to the
+  // largest so far. Most tiles need no mask and change no exponent, and then lanes exchange nothing.
   template <int Live>  // of this lane's rows
   AL_DEVICE void weigh(int first, const float (&raw)[E::kKeyTokens][E::kLaneRows][E::kSums],
                        const float (&token_scales)[2][E::kLaneTokens],
                        u32 (&weights)[E::kLaneRows][E::kLaneTokens / 2]) {
-    using Floats = al::Vec<float, E::kLaneTokens>;
-    Floats value_scales = {};
-    float unit_factor = 1;
-    if constexpr (kFormat == kInt8) {
-      float unit = value_unit_;
-      AL_EACH (n, E::kLaneTokens) unit = al::Larger{}(unit, __builtin_fabsf(token_scales[1][n]));
-      unit = E::over_tokens(al::Larger{}, unit);
-      const float inverse = al::reciprocal(unit);
-      AL_EACH (n, E::kLaneTokens) value_scales[n] = token_scales[1][n] * inverse;
-      unit_factor = unit == value_unit_ ? 1 : value_unit_ * inverse, value_unit_ = unit;
+    Floats scores[Live], value_scales = {};
+    float factors[Live], offsets[Live], unit = value_unit_;
+    AL_EACH (n, kFormat == kInt8 ? E::kLaneTokens : 0)
+      value_scales[n] = token_scales[1][n], unit = al::Larger{}(unit, __builtin_fabsf(value_scales[n]));
+    bool grows = unit != value_unit_;
+    AL_EACH (i, Live) {
+      AL_EACH (n, E::kLaneTokens)
+        scores[i][n] = E::complete(raw[n / E::kSums][i][n % E::kSums]) * (kFormat == kInt8 ? token_scales[0][n] : 1.0f);
+      factors[i] = queries_.factors[E::row(i)], offsets[i] = kBoostLog2 - exponents_[i];
+      grows |= __builtin_fmaf(largest_of(scores[i]), factors[i], offsets[i]) > kBoostLog2 + kLag;
     }
-    Floats scores[Live];
+    const bool at_edge = first < all_see_from_ || first + kTileTokens - 1 > all_see_to_;
+    if (al::wave_any(grows) || at_edge || p_.softcap) {
+      AL_EACH (i, Live) scores[i] *= factors[i], factors[i] = 1, offsets[i] = kBoostLog2;
+      if (p_.softcap) {
+        AL_EACH (i, Live) scores[i] = soft_capped(scores[i], p_.softcap);
+      }
+      if (at_edge) mask(scores, first);
+      rescale(scores, unit);
+    }
+    if (kFormat == kInt8) value_scales *= al::arch::reciprocal(value_unit_);
+    AL_EACH (i, Live) {
+      AL_EACH (n, E::kLaneTokens) scores[i][n] = __builtin_fmaf(scores[i][n], factors[i], offsets[i]);
+      const Floats own = powers(scores[i]);
+      divisors_[i] += al::vector_reduce(al::Sum{}, own);
+      const auto pairs = al::bit_cast<al::Elements<u32, E::kLaneTokens / 2>>(
+          al::narrow<Half>(kFormat == kInt8 ? own * value_scales : own));
+      AL_EACH (w, E::kLaneTokens / 2) weights[i][w] = pairs.at[w];
+    }
+  }
+
+  static AL_DEVICE float largest_of(Floats scores) {
+    float largest = scores[0];
+    AL_EACH (n, E::kLaneTokens - 1) largest = al::Larger{}(largest, scores[n + 1]);
+    return largest;
+  }
+
+  template <int Live>
+  AL_DEVICE void mask(Floats (&scores)[Live], int first) const {
     AL_EACH (i, Live)
       AL_EACH (n, E::kLaneTokens) {
-        scores[i][n] = E::complete(raw[n / E::kSums][i][n % E::kSums]) * queries_.factors[E::row(i)] *
-                       (kFormat == kInt8 ? token_scales[0][n] : 1.0f);
+        if (u32(queries_.positions[E::row(i)] - first - E::token(n)) >= u32(p_.window)) scores[i][n] = kMasked;
       }
-    if (p_.softcap) {
-      AL_EACH (i, Live) scores[i] = soft_capped(scores[i], p_.softcap);
+  }
+
+  // Raises the exponents and the values' unit as far as is needed, and takes the exponents off the scores.
+  template <int Live>
+  AL_DEVICE void rescale(Floats (&scores)[Live], float lane_unit) {
+    float largest[Live], unit_factor = 1;
+    if constexpr (kFormat == kInt8) {
+      const float unit = E::over_tokens(al::Larger{}, lane_unit);
+      unit_factor = unit == value_unit_ ? 1 : value_unit_ * al::reciprocal(unit), value_unit_ = unit;
     }
-    if (first < all_see_from_ || first + kTileTokens - 1 > all_see_to_) {
-      AL_EACH (i, Live)
-        AL_EACH (n, E::kLaneTokens) {
-          if (u32(queries_.positions[E::row(i)] - first - E::token(n)) >= u32(p_.window)) scores[i][n] = kMasked;
-        }
-    }
-    float largest[Live];
     bool rescales = unit_factor != 1;
     AL_EACH (i, Live) {
-      largest[i] = exponents_[i];
-      AL_EACH (n, E::kLaneTokens) largest[i] = al::Larger{}(largest[i], scores[i][n]);
-      largest[i] = E::over_tokens(al::Larger{}, largest[i]);
-      rescales |= largest[i] > exponents_[i] + kLag;
+      largest[i] = E::over_tokens(al::Larger{}, al::Larger{}(exponents_[i], largest_of(scores[i])));
+      rescales |= largest[i] - exponents_[i] > kLag;
     }
     if (rescales)
       AL_EACH (i, Live) {
@@ -209,13 +249,7 @@ class Wave {
           AL_EACH (j, kValueWidth)
             AL_EACH (e, E::kSums) sums_[run][j][i][e] *= factor * unit_factor;
       }
-    AL_EACH (i, Live) {
-      const Floats own = powers(kBoostLog2 ? scores[i] - exponents_[i] + kBoostLog2 : scores[i] - exponents_[i]);
-      divisors_[i] += al::vector_reduce(al::Sum{}, own);
-      const auto pairs = al::bit_cast<al::Elements<u32, E::kLaneTokens / 2>>(
-          al::narrow<Half>(kFormat == kInt8 ? own * value_scales : own));
-      AL_EACH (w, E::kLaneTokens / 2) weights[i][w] = pairs.at[w];
-    }
+    AL_EACH (i, Live) scores[i] -= exponents_[i];
   }
 
   const Params& p_;

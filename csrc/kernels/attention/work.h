@@ -3,74 +3,77 @@
 // Scores are in units of log 2, so that a probability is exp2(score - exponent) / divisor.
 #pragma once
 
-#include <al/math.h>
-
-#include "params.h"
+#include "spares.h"
 
 namespace attention {
 
 constexpr float kLog2E = 1.44269504f, kNoExponent = -1e30f, kMasked = -__builtin_inff();
-
-// Nothing that the index arrays hold can lead a kernel outside its operands.
-AL_DEVICE int within(i64 value, int low, int high) { return al::min<i64>(al::max<i64>(value, low), high); }
 
 // The positions that some rows see, and the tiles of them that a split takes.
 struct Range {
   int low, high, begin, end;
 };
 
-// Items are numbered so that sequence s starts at first_token(s) * group / BlockRows + s. The tokens after the last
-// sequence count as one more, which is empty.
+// Items are numbered so that sequence s starts at first_token(s) * group / BlockRows + s. The spares follow them.
 template <int BlockRows>
 class Work {
  public:
   Work() = default;
 
-  AL_DEVICE explicit Work(const Params& p) {
-    const u32 rest = u32(al::block_x()) / p.cache.heads, item = p.items - 1 - rest / p.splits;  // the longest first
+  AL_DEVICE explicit Work(const Params& p) : rows(0), share{}, sequence_(0), first_row_(0) {
+    const u32 rest = p.cache.by_heads.divide(al::block_x()), spare = rest - p.items * p.splits;
+    const bool is_spare = rest >= p.items * p.splits;
     head = al::block_x() - rest * p.cache.heads, split = rest % p.splits;
-    const auto start_of = [&](int s) {
-      return s > p.batch ? p.tokens : s == 0 ? 0 : within(p.starts.at(s), 0, p.tokens);
-    };
-    int count = 1;
-    if (p.starts.data) {
-      const auto item_of = [&](int s) { return u32(start_of(s)) * p.group / BlockRows + s; };
-      sequence_ = 0;
-      for (int last = p.batch; sequence_ < last;) {
-        const int middle = (sequence_ + last + 1) / 2;
-        item_of(middle) <= item ? sequence_ = middle : last = middle - 1;
-      }
-      first_token_ = start_of(sequence_), count = start_of(sequence_ + 1) - first_token_;
-      first_row_ = (item - item_of(sequence_)) * BlockRows;
-    } else {
-      const u32 each = (p.group + BlockRows - 1) / BlockRows;
-      first_token_ = sequence_ = item / each, first_row_ = item % each * BlockRows;
+    if (!is_spare) find_item(p, p.items - 1 - rest / p.splits);  // the longest first
+    if (al::kGpu && p.spares) {
+      const Dealer dealer(p);
+      if (is_spare && spare >= dealer.first_of(p.batch)) return;
+      if (is_spare) sequence_ = sequence_with(spare, p.batch - 1, [&](int s) { return dealer.first_of(s); });
+      share = dealer.share_of(sequence_);
+      if (is_spare && spare - share.first >= share.count) return;
+      if (is_spare) split = p.splits + spare - share.first;
     }
+    first_token_ = first_token_of(p, sequence_);
+    const int count = first_token_of(p, sequence_ + 1) - first_token_;
     rows = al::min(count * p.group - first_row_, BlockRows);
-    first_position_ = (sequence_ < p.batch ? within(p.lengths.at(sequence_), 0, p.longest) : 0) - count;
+    first_position_ = length_of(p, sequence_) - count;
   }
 
   int head, split;
   int rows;  // none if not positive
+  Share share;
 
   // Past the end, rows repeat the last.
   AL_DEVICE u32 number(int r) const { return first_row_ + al::min(r, rows - 1); }
-  AL_DEVICE int token(const Params& p, int r) const { return first_token_ + number(r) / p.group; }
-  AL_DEVICE int query_head(const Params& p, int r) const { return head * p.group + number(r) % p.group; }
-  AL_DEVICE int position(const Params& p, int r) const { return first_position_ + number(r) / p.group; }
+  AL_DEVICE int token(const Params& p, int r) const { return first_token_ + own_token(p, r); }
+  AL_DEVICE int query_head(const Params& p, int r) const { return (head - own_token(p, r)) * p.group + number(r); }
+  AL_DEVICE int position(const Params& p, int r) const { return first_position_ + own_token(p, r); }
 
   AL_DEVICE Range range(const Params& p, int first, int last) const {
     const int low = al::max(position(p, first) - p.window + 1, 0), high = position(p, last), origin = low & -16;
-    const u32 tiles = high < 0 ? 0 : (high - origin) / kTileTokens + 1, each = (tiles + p.splits - 1) / p.splits;
+    const u32 tiles = high < 0 ? 0 : (high - origin) / kTileTokens + 1, splits = p.splits + share.count,
+              each = (tiles + splits - 1) / splits;
     return {low, high, int(origin + split * each * kTileTokens),
             int(origin + al::min((split + 1) * each, tiles) * kTileTokens)};
   }
 
-  AL_DEVICE int block_at(const Params& p, u32 number) const {
-    return al::min<u32>(p.table.low_word(sequence_, number), p.cache.blocks - 1);
+  AL_DEVICE u32 entry(const Params& p, u32 number) const {
+    return (p.table.data + sequence_ * p.table.row)[number * p.table.column];
   }
 
  private:
+  AL_DEVICE void find_item(const Params& p, u32 item) {
+    if (p.starts.data) {
+      const auto item_of = [&](int s) { return u32(first_token_of(p, s)) * p.group / BlockRows + s; };
+      sequence_ = sequence_with(item, p.batch, item_of), first_row_ = (item - item_of(sequence_)) * BlockRows;
+    } else {
+      const u32 each = (p.group + BlockRows - 1) / BlockRows;
+      sequence_ = item / each, first_row_ = item % each * BlockRows;
+    }
+  }
+
+  AL_DEVICE int own_token(const Params& p, int r) const { return p.by_group.divide(number(r)); }
+
   int sequence_, first_token_, first_row_, first_position_;
 };
 
@@ -127,11 +130,22 @@ AL_DEVICE void write_result(const Params& p, int token, int head, int channel, c
     p.lse[row_number(p, token, head)] = (result.exponent + al::log2(result.divisor)) * (1 / kLog2E);
 }
 
+AL_DEVICE float* partial_at(const Params& p, int token, int head, u32 split, Share share) {
+  const u32 place = split < p.splits ? token * p.splits + split : (p.tokens - 1) * p.splits + share.first + split;
+  return p.partials + row_number(p, place, head) * kPartial;
+}
+
+AL_DEVICE Share& share_at(const Params& p, int token, int head) {
+  return *reinterpret_cast<Share*>(partial_at(p, token, head, 0, {}) + D + 2);
+}
+
+// A row that is not split skips the merge.
 template <int BlockRows, int N>
 AL_DEVICE void finish(const Params& p, const Work<BlockRows>& work, int r, int channel, const Partial<N>& result) {
   const int token = work.token(p, r), head = work.query_head(p, r);
-  if (p.splits == 1) return write_result(p, token, head, channel, result);
-  result.store(p.partials + (row_number(p, token, head) * p.splits + work.split) * kPartial, channel);
+  if (p.spares && work.split == 0 && channel == 0) share_at(p, token, head) = work.share;
+  if (p.splits + work.share.count == 1) return write_result(p, token, head, channel, result);
+  result.store(partial_at(p, token, head, work.split, work.share), channel);
 }
 
 }  // namespace attention

@@ -57,14 +57,16 @@ AL_DEVICE float rsqrt(float x) {
 AL_DEVICE float exp2(float x) { return __builtin_exp2f(x); }
 AL_DEVICE float log2(float x) { return __builtin_log2f(x); }
 
-// In a scalar register.
-AL_DEVICE int wave_number() {
+// A value that all lanes share, in a scalar register.
+AL_DEVICE int wave_wide(int value) {
 #ifdef AL_SIM
-  return thread_x() / kWave;
+  return value;
 #else
-  return __builtin_amdgcn_readfirstlane(thread_x() / kWave);
+  return __builtin_amdgcn_readfirstlane(value);
 #endif
 }
+
+AL_DEVICE int wave_number() { return wave_wide(thread_x() / kWave); }
 
 namespace arch {
 

@@ -3,12 +3,6 @@
 // The instructions give a lane sums of the row that it holds of their second operand, so A is passed second.
 #pragma once
 
-#if AL_GFX == 9 && (AL_GFX_ID == 0x90a || AL_GFX_ID >= 0x940)
-#define AL_MFMA 1
-#else
-#define AL_MFMA 0
-#endif
-
 namespace al::matrix {
 
 constexpr bool kNative = AL_MFMA || AL_GFX >= 11;

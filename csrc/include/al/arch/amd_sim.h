@@ -116,7 +116,7 @@ float __builtin_amdgcn_fdot2_f32_bf16(al::sim::Shorts2 a, al::sim::Shorts2 b, fl
   al::sim::Floats8 __builtin_amdgcn_wmma_f32_##name(bool negate_a, const al::sim::Operand& a, bool negate_b, \
                                                     const al::sim::Operand& b, short c_mode,                 \
                                                     const al::sim::Floats8& c, bool, bool)
-#if AL_GFX == 9 && (AL_GFX_ID == 0x90a || AL_GFX_ID >= 0x940)
+#if AL_MFMA
 AL_SIM_MFMA(16x16x16f16, Halves4);
 AL_SIM_MFMA(16x16x16bf16_1k, Shorts4);
 AL_SIM_MFMA(16x16x4f32, Single);

@@ -206,6 +206,7 @@ AL_DEVICE void store_once(void* to, Raw raw) {
 
 }  // namespace arch
 
+AL_DEVICE int wave_wide(int value) { return value; }
 AL_DEVICE int thread_x() { return 0; }
 AL_DEVICE int thread_y() { return 0; }
 AL_DEVICE int threads_x() { return 1; }

@@ -139,6 +139,7 @@ AL_DEVICE float log2(float x) {
   return x;
 }
 
+AL_DEVICE int wave_wide(int value) { return value; }
 AL_DEVICE int wave_number() { return thread_x() / kWave; }
 
 template <class Op>
