@@ -19,8 +19,8 @@ from aiter_lite.bench.harness import Contender, Result, Step
 from aiter_lite.bench.workload import Arrays, Shape
 
 TABLE = attention.FAMILY.usual_shapes
-OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000)]
-UNTUNED: list[Shape] = [(24, 40, 8, 128, 7000), (3, 16, 8, 256, 20000), (100, 14, 2, 128, 2500)]
+OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000), (100, 14, 2, 128, 2500)]
+UNTUNED: list[Shape] = [(13, 40, 8, 128, 7000), (3, 16, 8, 256, 20000), (128, 32, 4, 128, 2048)]
 QUANTISED = ["fp8_e4m3fn", "int8_per_token_head", "int8_fp16_block", "int4_fp16_block"]
 
 

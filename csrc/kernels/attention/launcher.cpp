@@ -1,7 +1,7 @@
-// The C ABI: checks its arguments, and chooses a kernel and how often to split each sequence.
+// The C ABI: checks its arguments, and chooses a kernel.
 #include <aiter_lite/attention.h>
 
-#include "params.h"
+#include "splitting.h"
 
 namespace {
 
@@ -70,31 +70,6 @@ bool is_plain(const Cache& cache) {
   return true;
 }
 
-// The fewest that keep the device evenly busy.
-u32 choose_splits(const Params& p, i64 blocks, i64 places, i64 room) {
-  const i64 most = al::min<i64>(al::min<i64>(room, 128), al::min(p.longest, p.window) / kLeastSplitTokens);
-  u32 best = 1;
-  float best_share = 0;
-  for (i64 splits = 1; splits <= most && best_share < 0.9f; ++splits) {
-    const float share = float(blocks * splits) / (al::ceil_div(blocks * splits, places) * places);
-    if (share > best_share + 0.02f) best = splits, best_share = share;
-  }
-  return best;
-}
-
-// Where lengths may differ much, the device deals out further splits; in plain decoding, all but the first.
-void add_spares(Params& p, int block_rows, i64 places, i64 room) {
-  constexpr int kMostSequences = 1024;  // each block reads their lengths
-  const i64 spares =
-                (p.splits > 1 ? i64(p.batch) * p.splits : al::min<i64>(p.batch, al::ceil_div(places, p.cache.heads))) -
-                1,
-            splits = p.tokens == p.batch ? 1 : p.splits;
-  if (al::kGpu && p.batch > 1 && p.batch <= kMostSequences && p.group <= block_rows &&
-      al::min(p.longest, p.window) >= 4 * kLeastSplitTokens && p.tokens * splits + spares <= room) {
-    p.splits = splits, p.spares = spares;
-  }
-}
-
 }  // namespace
 
 al_status al_cache_write(void* keys, void* values, void* key_scales, void* value_scales, const int64_t* layout,
@@ -151,15 +126,16 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
                     : kHasWide && rows > batch * 2 * wave_rows(kNarrow) ? kWide
                                                                         : kNarrow;
   const int block_rows = row_sets(kind) * wave_rows(kind);
-  p.items = query_start ? rows / block_rows + batch + 1 : batch * al::ceil_div(p.group, block_rows);
+  const i64 least_items = al::max(batch * al::ceil_div(p.group, block_rows), al::ceil_div(rows, block_rows));
+  p.items = query_start ? rows / block_rows + batch + 1 : least_items;
   int units;
   if (const al_status status = al::compute_units(&units)) return status;
   const i64 room =
       workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 ? workspace_bytes / (heads * kPartial * 4) : 0;
-  p.splits = choose_splits(p, i64(al::max<int>(p.items - (query_start != nullptr), 1)) * p.cache.heads,
-                           units * resident(kind), room / tokens);
-  const i64 usual_splits = p.splits;
-  add_spares(p, block_rows, units * resident(kind), room);
+  const int places = units * resident(kind),
+            usual_splits = choose_splits(p, least_items * p.cache.heads, places, room / tokens);
+  p.splits = usual_splits;
+  add_spares(p, block_rows, places, room);
 
   al::Grid grid{(i64(p.items) * p.splits + p.spares) * p.cache.heads, kWaves * al::kWave, slices(kind)};
   grid.early_start = true, grid.bytes = al::min(double(tokens) * heads * al::min(p.longest, p.window) * D, 1e18);
@@ -167,11 +143,5 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   if constexpr (al::kGpu) kernel = kind == kStrided ? &attention_strided : kernel;
   if constexpr (kHasWide) kernel = kind == kWide ? &attention_wide : kernel;
   const al_status status = al::launch(*kernel, grid, stream, p);
-  if (status || p.splits + p.spares == 1) return status;
-  const int parts = al::min<int>(al::ceil_div(usual_splits, kMergeLoads / 2 + 1), kMergeThreads / kMergeLanes);
-  grid.threads_x = al::ceil_div(parts * kMergeLanes, al::kWave) * al::kWave,
-  grid.threads_y = tokens * heads < 2 * units ? 1 : kMergeThreads / grid.threads_x;
-  grid.blocks_x = al::ceil_div(tokens * heads, grid.threads_y), grid.blocks_y = 1,
-  grid.bytes = tokens * heads * p.splits * kPartial * 4;
-  return al::launch(attention_merge, grid, stream, p);
+  return status || p.splits + p.spares == 1 ? status : merge(p, usual_splits, units, stream);
 }

@@ -66,7 +66,7 @@ struct Scaling {
   float scale;
   int zero;
   u16 word;
-  bool clamps = false;  // whether any value is beyond fp16
+  bool clamps = false;  // whether any value lies beyond the codes, which is rare
 };
 
 AL_DEVICE Scaling int4_scaling(float low, float high) {
@@ -74,10 +74,13 @@ AL_DEVICE Scaling int4_scaling(float low, float high) {
   u16 bits = al::from_float<al::f16>(ideal).bits & 0xfff0;
   if (Row::half_value(bits) < ideal) bits += 16;
   const auto zero_of = [&](const Divisor& scale) { return al::min(away(scale.into(-low)), 15); };
+  const auto overflows = [&](const Divisor& scale) {
+    return away(scale.into(low)) + zero_of(scale) < 0 || away(scale.into(high)) + zero_of(scale) > 15;
+  };
   Divisor scale{Row::half_value(bits)};
-  if (away(scale.into(low)) + zero_of(scale) < 0 || away(scale.into(high)) + zero_of(scale) > 15)
-    scale = {Row::half_value(bits += 16)};
-  return {scale.value, zero_of(scale), u16(bits | zero_of(scale))};
+  const bool tight = overflows(scale);
+  if (tight) scale = {Row::half_value(bits += 16)};
+  return {scale.value, zero_of(scale), u16(bits | zero_of(scale)), tight && overflows(scale)};
 }
 
 AL_DEVICE auto encode(Floats values, const Scaling& by) {
@@ -95,11 +98,13 @@ AL_DEVICE auto encode(Floats values, const Scaling& by) {
     }
     return al::bit_cast<al::Pack<Code, 8>>(codes);
   } else if constexpr (kFormat == kInt4) {
-    u32 word = 0;
-    AL_EACH (i, 8) word |= u32(al::min(al::max(away(divisor.into(values[i])) + by.zero, 0), 15)) << 4 * i;
+    if (by.clamps) values = clamped(values, -by.zero * by.scale, (15 - by.zero) * by.scale);
+    u32 word = by.zero * 0x11111111u;
+    AL_EACH (i, 8) word += u32(away(divisor.into(values[i]))) << 4 * i;
     return al::bit_cast<al::Pack<Code, 4>>(word);
   } else if constexpr (kFormat == kInt8) {
-    const Floats scaled = clamped(values * divisor.inverse, -128, 127);
+    Floats scaled = values * divisor.inverse;
+    if (by.clamps) scaled = clamped(scaled, -128, 127);
     Bits codes;
     AL_EACH (i, 8) codes[i] = away(scaled[i], 0.5f);
     return al::bit_cast<al::Pack<Code, 8>>(al::arch::low_bytes<8>(codes));
@@ -135,7 +140,7 @@ AL_DEVICE Scaling scaling_of(const Span<Source>& span) {
   } else if constexpr (kGroups) {
     by.word = al::from_float<al::f16>(by.scale).bits, by.scale = Row::half_value(by.word);
   }
-  by.word = peak == peak ? by.word : 0x7e00, by.clamps = kGroups && !(peak <= kLargestHalf);
+  by.word = peak == peak ? by.word : 0x7e00, by.clamps |= !(peak <= kLargestHalf);
   return by;
 }
 
@@ -150,7 +155,7 @@ AL_DEVICE void write_span(const Cache& cache, const Row& row, bool wanted, const
   if (!wanted) return;
   const auto codes_of = [&](int i) {
     Floats values = span.pack(i);
-    if (by.clamps) values = clamped(values, -kLargestHalf, kLargestHalf);
+    if (kGroups && by.clamps) values = clamped(values, -kLargestHalf, kLargestHalf);
     return encode(values, by);
   };
   if constexpr (al::kGpu) {
