@@ -4,6 +4,10 @@ from typing import TYPE_CHECKING
 
 from .errors import AiterLiteError, BuildError, CacheMissError, ConfigError, LaunchError
 from .ops.attention import paged_attention
+from .ops.exl3 import exl3_path
+from .ops.exl3_checkpoint import Exl3Checkpoint
+from .ops.exl3_weight import Exl3Weight
+from .ops.grouped import grouped_down, grouped_gate_up
 from .ops.kv_cache import PagedKVCache
 from .ops.linear import linear, wvSplitK
 from .ops.module import load_module, preload
@@ -37,6 +41,8 @@ __all__ = [
     "ConfigError",
     "DeviceArray",
     "Event",
+    "Exl3Checkpoint",
+    "Exl3Weight",
     "Experts",
     "Fp8Weight",
     "Graph",
@@ -47,8 +53,11 @@ __all__ = [
     "add_rmsnorm",
     "add_rmsnorm_quant",
     "empty",
+    "exl3_path",
     "fp8_dtype",
     "fused_add_rms_norm_cu",
+    "grouped_down",
+    "grouped_gate_up",
     "linear",
     "load_module",
     "moe",

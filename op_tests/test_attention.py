@@ -21,14 +21,18 @@ from aiter_lite.reference import attention as reference
 FORMATS = ["dense", *QUANTISED]
 
 
-def check(backend, rng, cache, dtype, lengths, counts=None, group=4, padding=0, layout=None, **options):
+def check(backend, rng, cache, dtype, lengths, counts=None, group=4, padding=0, first=0, layout=None, **options):
     table, held = caches.sequences(rng, cache, lengths, dtype)
-    starts = np.cumsum([0, *(counts or [1] * len(lengths))])
+    starts = np.cumsum([first, *(counts or [1] * len(lengths))])
     shape = (starts[-1] + padding, cache.num_kv_heads * group, cache.head_size)
     query, out = Guarded(normal(rng, shape, dtype), layout).array, Guarded(np.ones(shape, dtype), layout)
     named = {"query_start": starts if counts else None, "return_lse": True, "out": out.array} | options
     got, lse = caches.run(backend, attend, cache, query, table, np.array(lengths, np.int32), **named)
-    assert got is out.array and out.guards_intact() and not got[starts[-1] :].astype(np.float32).any()
+    assert (
+        got is out.array
+        and out.guards_intact()
+        and not np.delete(got, slice(first, starts[-1]), 0).astype(np.float32).any()
+    )
     for (first, end), (key, value) in zip(itertools.pairwise(starts), held, strict=True):
         if end > first:
             rounds = bool(cache.group_size) and not backend.name.startswith("cpu")
@@ -62,6 +66,7 @@ def test_decode_prefill_and_both_in_one_call(backend, dtype, rng, name):
             [1, 3, 1, 0, 11],
             group=3,
             padding=2,
+            first=3,
         )
         check(backend, rng, cache_of(name, dtype, size, heads=1), dtype, [61], [45], window=23, softcap=2.5, scale=0.2)
 
@@ -89,7 +94,7 @@ def test_a_long_sequence_is_split(backend, dtype, rng, window):
     check(backend, rng, cache, dtype, [length, 5], [2, 1], window=window)
 
 
-@pytest.mark.parametrize("counts", [None, [1, 1, 2, 0, 1], [1, 3, 1, 1, 1]])
+@pytest.mark.parametrize("counts", [None, [1, 1, 2, 0, 1], [1, 3, 1, 1, 1], [1, 300, 1, 0, 1]])
 def test_a_long_sequence_among_short_ones_gets_the_spare_splits(backend, dtype, rng, counts):
     name, longest = "int8_per_token_head", 1100 if backend.small else 20000
     lengths = [3, longest // 2, 40, 0, longest]
@@ -101,6 +106,11 @@ def test_a_long_sequence_among_short_ones_gets_the_spare_splits(backend, dtype, 
 def test_any_scale(backend, dtype, rng, scale):
     """Later tiles take a shorter way than the first, unless a score stands out."""
     check(backend, rng, cache_of("dense", dtype, sizes_of(backend, "dense")[0], heads=1), dtype, [380], scale=scale)
+
+
+@pytest.mark.parametrize("softcap", [50, 1e8, 3e38, 1e39])
+def test_a_soft_cap_far_above_the_scores(backend, dtype, rng, softcap):
+    check(backend, rng, cache_of("dense", dtype, sizes_of(backend, "dense")[0], heads=1), dtype, [40], softcap=softcap)
 
 
 def test_a_context_of_128k_in_a_cache_past_2_to_the_31_bytes(backend, dtype, rng):

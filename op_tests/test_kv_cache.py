@@ -105,6 +105,10 @@ BYTES = np.zeros((2, 16, 1, 64), np.int8)
         (lambda: al.PagedKVCache(1, 16, 1, 80, format="float16"), "head_size must be one of"),
         (lambda: al.PagedKVCache(1, 16, 1, 96, format="int8_fp16_block", group_size=64), "group_size must be 32 for"),
         (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3fn", k_scale=0), "must be positive and finite"),
+        (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3fn", v_scale=1e-50), "v_scale must be positive"),
+        (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3fn", k_scale=np.ones(1)), "k_scale must have dtype"),
+        (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3fn", k_scale=np.ones(2)), "k_scale must have one value"),
+        (lambda: al.PagedKVCache(1, 16, 1, 64, format="float16").read(np.zeros(1, int), out=BYTES), "must be a pair"),
         (lambda: al.PagedKVCache.wrap(BYTES, BYTES, format="float16"), "key must have dtype float16"),
         (lambda: al.PagedKVCache.wrap(BYTES, BYTES[:1], format="fp8_e4m3fn"), "key and value must both be"),
         (

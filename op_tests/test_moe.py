@@ -66,6 +66,16 @@ def test_ids_that_name_no_expert_add_nothing(backend, dtype, rng, tokens, intege
     assert out.guards_intact() and workspace.guards_intact() and not out.array[3:4].astype(np.float32).any()
 
 
+@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("activation", ["silu_then_clamp", "gpt_oss"])
+def test_the_other_activations(backend, dtype, rng, activation, tokens):
+    experts, gate_up, down = layer(rng, "dense", 3, 16, 32, dtype)
+    x, ids, weights = inputs(rng, tokens, 32, 3, 2, dtype)
+    got = products.run(backend, al.moe, x, experts, ids, weights, activation=activation, limit=1.0)
+    check(got, reference.moe(x, gate_up, down, ids, weights, 1.0, activation))
+    assert reference.moe(x, gate_up, down, ids, weights, 1.0).fault(got)
+
+
 def test_a_limit_odd_sizes_and_strided_operands(backend, dtype, rng):
     experts, gate_up, down = layer(rng, "dense", 3, 13, 35, dtype)
     arrays = inputs(rng, 6, 35, 3, 2, dtype)

@@ -122,6 +122,10 @@ def test_perm():
     assert out.tolist() == [0xB3221100, 0x7766D544, 0x0077B344, 0x00FFFF00, 0xFFFF0011]
 
 
+def test_sad_u8():
+    assert each_lane("Sad", [(0xFF801001, 0, 7), (0x01FF0510, 0x03001005, 0)], dtype=np.uint32).tolist() == [407, 279]
+
+
 def on_and_between(dtype, count):
     """Every non-negative value of a format, each tie, the floats beside each tie, and their negatives."""
     values = np.arange(count, dtype=np.uint8).view(dtype).astype(np.float32)

@@ -43,7 +43,7 @@ _FP8, _SINGLE, _WORD = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(np.float32), 
 
 
 @functools.cache
-def _codes() -> Any:
+def random_words() -> Any:
     return np.random.default_rng(1).integers(-(1 << 31), 1 << 31, _PATTERN, np.int32)
 
 
@@ -58,7 +58,7 @@ def _weight_operands(name: str, form: str, shape: Shape, dtype: str) -> dict[str
     if form in _UNSCALED:
         return {name: Operand("in", shape, _SINGLE if form == "float32" else numpy_dtype(dtype))}
     if form in GROUPS:
-        codes = Operand("in", (*stack, rows, -(-k // int4.BLOCK) * 16), _WORD, _codes)
+        codes = Operand("in", (*stack, rows, -(-k // int4.BLOCK) * 16), _WORD, random_words)
         return {
             name: codes,
             f"{name}_scale": Operand(
@@ -184,13 +184,16 @@ def _linear(mode: str, shape: Shape, dtype: str) -> Workload:
     return Workload(mode, shape, dtype, operands, call, fault, flops, read)
 
 
+def random_choices(tokens: int, count: int, top_k: int) -> Any:
+    return np.argsort(np.random.default_rng(3).random((tokens, count)), axis=1)[:, :top_k].astype(np.int32)
+
+
 def _moe(mode: str, shape: Shape, dtype: str) -> Workload:
     if len(shape) != 5 or shape[4] > shape[3]:
         raise ValueError(f"{mode} takes a shape TOKENSxHIDDENxINNERxEXPERTSxTOPK, with TOPK at most EXPERTS")
     form, element = mode.removeprefix("moe-"), numpy_dtype(dtype)
     tokens, hidden, inner, count, top_k = shape
-    rng = np.random.default_rng(3)
-    ids = np.argsort(rng.random((tokens, count)), axis=1)[:, :top_k].astype(np.int32)
+    rng, ids = np.random.default_rng(5), random_choices(tokens, count, top_k)
     x = (rng.standard_normal(tokens * hidden) / hidden**0.5).astype(element)
     weights = {
         **_weight_operands("gate_up", form, (count, 2 * inner, hidden), dtype),

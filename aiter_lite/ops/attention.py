@@ -5,7 +5,6 @@ from typing import Any
 
 from ..arrays.producers import Fresh
 from ..jit.config import module_spec
-from . import capture
 from .arguments import FLOAT, IN, INT, OPTIONAL_IN, OPTIONAL_OUT, OUT
 from .array import Array
 from .kv_cache import PagedKVCache
@@ -23,7 +22,7 @@ NO_WINDOW = 1 << 62
 
 def workspace_bytes(rows: int, head_size: int) -> int:
     """What `paged_attention` allocates, for so many tokens times heads."""
-    return min(SPLIT_ROWS, 129 * rows) * (head_size + 4) * 4
+    return min(SPLIT_ROWS, 130 * rows) * (head_size + 4) * 4
 
 
 def _plan(
@@ -135,7 +134,7 @@ def paged_attention(
         raise TypeError(f"paged_attention: cache must be a PagedKVCache, got {type(cache).__name__}")
     leading = shape_of("paged_attention", "query", query)[:2]
     rows = math.prod(leading)
-    if workspace is None and not (capture.is_fixed(rows) and 2 * rows > SPLIT_ROWS):  # so many are never split
+    if workspace is None:
         size = workspace_bytes(rows, cache.head_size)
         workspace = _attention.empty(query, "query", stream, (size,), "uint8")
     result = _attention.empty(query, "query", stream) if out is None else out

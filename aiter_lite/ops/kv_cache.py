@@ -19,7 +19,7 @@ from .operands import check_apart
 from .plan import Call
 from .weights import dtype_name, shape_of
 
-_OWNER = "PagedKVCache"
+_OWNER, _SCALES = "PagedKVCache", ("k_scale", "v_scale")
 
 
 def _plan_transfer(call: Call, *, key: Array, value: Array, slot_mapping: Array, **_: Any) -> None:
@@ -99,6 +99,23 @@ def views_of(memory: Any, name: str, slots: int, heads: int, head_size: int, gro
     ]
 
 
+def _check_dtype(role: str, array: Any, allowed: tuple[str, ...], name: str) -> None:
+    if dtype_name(array.dtype) not in allowed:
+        raise TypeError(f"{_OWNER}: {role} must have dtype {' or '.join(allowed)} for {name}, got {array.dtype}")
+
+
+def _fp8_scale(role: str, scale: Any, key: Any) -> Any:
+    if scale is None or isinstance(scale, numbers.Real):
+        limits, value = np.finfo(np.float32), 1.0 if scale is None else float(scale)
+        if not float(limits.smallest_normal) <= value <= float(limits.max):
+            raise ValueError(f"{_OWNER}: {role} must be positive and finite in float32, got {scale}")
+        return from_host(_OWNER, np.full(1, value, np.float32), key)
+    if (shape := shape_of(_OWNER, role, scale)) not in ((), (1,), (key.shape[2],)):
+        raise ValueError(f"{_OWNER}: {role} must have one value, or one for each of {key.shape[2]} heads, got {shape}")
+    _check_dtype(role, scale, ("float32",), "fp8")
+    return scale
+
+
 class PagedKVCache:
     """Keys and values in blocks of slots. Slot s is number s % block_size of block s // block_size.
 
@@ -159,21 +176,11 @@ class PagedKVCache:
                 f"got {shape} and {tuple(value.shape)}"
             )
         for role, array in ("key", key), ("value", value):
-            if dtype_name(array.dtype) not in form.code_dtypes:
-                raise TypeError(
-                    f"{_OWNER}: {role} must have dtype {' or '.join(form.code_dtypes)} for {name}, got {array.dtype}"
-                )
+            _check_dtype(role, array, form.code_dtypes, name)
         self.num_blocks, self.block_size, self.num_kv_heads = shape[:3]
         self.head_size, group = shape[3] * (2 if form.bits == 4 else 1), None
         if form.is_fp8:
-            scales = [1.0 if scale is None else scale for scale in scales]
-            if any(not 0 < float(scale) < np.inf for scale in scales if isinstance(scale, numbers.Real)):
-                raise ValueError(
-                    f"{_OWNER}: k_scale and v_scale must be positive and finite, got {k_scale} and {v_scale}"
-                )
-            scales = [
-                from_host(_OWNER, np.full(1, s, np.float32), key) if isinstance(s, numbers.Real) else s for s in scales
-            ]
+            scales = [_fp8_scale(role, scale, key) for role, scale in zip(_SCALES, scales, strict=True)]
         elif not form.scale_dtypes and any(scale is not None for scale in scales):
             raise ValueError(f"{_OWNER}: k_scale and v_scale must be None for {name}")
         elif form.scale_dtypes:
@@ -184,6 +191,8 @@ class PagedKVCache:
                 raise ValueError(
                     f"{_OWNER}: k_scale and v_scale must have shape {wanted}, got {given[0]} and {given[1]}"
                 )
+            for role, scale in zip(_SCALES, scales, strict=True):
+                _check_dtype(role, scale, form.scale_dtypes, name)
         self.group_size = _check_sizes(name, *shape[:3], self.head_size, group) or None
         self.bytes_per_block = form.planes(*shape[1:3], self.head_size, self.group_size or 0)[1]
         self.format, self.key, self.value, (self.k_scale, self.v_scale) = name, key, value, scales
@@ -202,6 +211,8 @@ class PagedKVCache:
     def read(self, slot_mapping: Any, *, out: tuple[Any, Any] | None = None, stream: Any = None) -> tuple[Any, Any]:
         """These slots' keys and values, in fp32 and the library of `slot_mapping`. One outside the cache has zeros."""
         shape = (*shape_of(_read.name, "slot_mapping", slot_mapping)[:1], self.num_kv_heads, self.head_size)
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+            raise TypeError(f"{_read.name}: out must be a pair of arrays, got {type(out).__name__}")
         key, value = out or [_read.empty(slot_mapping, "slot_mapping", stream, shape, "float32") for _ in range(2)]
         _read.call(stream, key, value, slot_mapping, *self.parts())
         return key.array if type(key) is Fresh else key, value.array if type(value) is Fresh else value

@@ -55,7 +55,7 @@ def checked_cache(call: Call, model: Array | None) -> Checked:
     for scale in (k_scale, v_scale) if form.scale_dtypes else ():
         call.check_dtype(scale, *form.scale_dtypes)
         groups = head_size // (32 if form.bits == 4 else group_size) if form.group_size else 1
-        call.check_shape(scale, (blocks, slots, heads, groups)[: 4 if form.group_size else max(len(scale.shape), 3)])
+        call.check_shape(scale, (blocks, slots, heads, groups)[: 4 if form.group_size else 3])
     for side, factors in enumerate((k_factors, v_factors) if form.is_fp8 else ()):
         call.check_dtype(factors, "float32")
         if len(factors.shape) > 1 or not (factors.size == 1) | (factors.size == heads):

@@ -6,23 +6,14 @@ from typing import Any
 
 from ..arrays.producers import Fresh
 from ..jit.config import ModuleSpec, module_spec
-from . import capture
+from . import capture, exl3
 from .arguments import IN, INT, OPTION, OPTIONAL_IN, OPTIONAL_OUT, OUT
 from .array import Array
+from .exl3_weight import Exl3Weight
 from .op import Op
-from .operands import (
-    DTYPES,
-    WHOLE,
-    Weight,
-    broadcast_strides,
-    check_apart,
-    check_workspace,
-    checked_weight,
-    layout,
-    token_runs,
-    weight_parameters,
-)
+from .operands import DTYPES, WHOLE, Weight, check_workspace, checked_weight, layout, weight_parameters
 from .plan import Call, target_of
+from .tokens import broadcast, linear_rows
 from .trace import Int, Sym
 from .weights import FP8, dtype_name, parts_of, shape_of
 
@@ -42,21 +33,6 @@ PARAMETERS = {
 }
 
 
-def _broadcast(call: Call, array: Array | None, shape: Sequence[Int], per_token: bool = False) -> list[Int]:
-    """The strides that give it this shape. With `per_token`, it may lack the last axis."""
-    if array is None:
-        return [0] * len(shape)
-    lengths: list[Int] = [*array.shape]
-    strides: list[Int] = [*broadcast_strides(array)]
-    if per_token and len(lengths) == len(shape) - 1:
-        lengths, strides = [*lengths, 1], [*strides, 0]
-    if len(lengths) > len(shape) or not all(
-        (own == 1) | (own == length) for own, length in zip(lengths[::-1], shape[::-1], strict=False)
-    ):
-        raise call.error(array.name, f"broadcast to shape {tuple(shape)}", f"shape {array.shape}")
-    return [0] * (len(shape) - len(strides)) + strides
-
-
 def _x_scales(call: Call, x: Array, scale: Array | None) -> tuple[list[Int], int]:
     """Their strides, and the shift from a column to its group."""
     if (scale is None) == (x.dtype in FP8):
@@ -66,10 +42,10 @@ def _x_scales(call: Call, x: Array, scale: Array | None) -> tuple[list[Int], int
     call.check_dtype(scale, "float32", "float8_e8m0fnu", "uint8")
     *leading, k = x.shape
     if len(scale.shape) != len(x.shape) or scale.shape[-1] == 1:
-        return _broadcast(call, scale, [*leading, 1], per_token=True), WHOLE
+        return broadcast(call, scale, [*leading, 1], per_token=True), WHOLE
     for shift in (7, 6, 5):
         if scale.shape[-1] * (1 << shift) == k:
-            return _broadcast(call, scale, [*leading, scale.shape[-1]]), shift
+            return broadcast(call, scale, [*leading, scale.shape[-1]]), shift
     raise call.error("x_scale", f"have one column, or one for each 32, 64 or 128 of K = {k}", f"shape {scale.shape}")
 
 
@@ -102,7 +78,6 @@ def plan(
     x: Array,
     bias: Array | None,
     x_scale: Array | None,
-    out_dtype: str | None,
     input_activation: str | None,
     out_gate: Array | None,
     workspace: Array | None,
@@ -112,41 +87,17 @@ def plan(
 ) -> None:
     """The tuner gives `spec`, with its candidates built in, and the `choice` among them."""
     call.check_dtype(x, *DTYPES, "float32", *FP8)
-    if not x.shape:
-        raise call.error("x", "have at least one axis", "a 0-d array")
-    if input_activation not in (None, "silu") or (input_activation and x.dtype not in DTYPES):
-        raise call.error("input_activation", 'be None, or "silu" for a 16-bit x', repr(input_activation))
     if x.dtype in FP8 and call.arguments["weight"].dtype not in FP8:
         raise call.error("x", "be float16 or bfloat16 unless the weight is an Fp8Weight", x.dtype, TypeError)
     if x.dtype == "float32" and call.arguments["weight_scale"]:
         raise call.error("x", "be float16 or bfloat16 for a quantised weight", x.dtype, TypeError)
     weight = checked_weight(call, "weight", ("outputs", "K"), DTYPES[1] if x.dtype in FP8 else x.dtype)
-    (outputs, k), leading = weight.shape, x.shape[:-1]
-    call.check_shape(x, (*leading, 2 * k if input_activation else k))
-    call.check_shape(out, (*leading, outputs))
-    if bias and not bias.size and out.size:  # as in vLLM
-        bias = None
-    others = [array for array in (out, bias, out_gate) if array]
-    dtype = next((array.dtype for array in (x, *others) if array.dtype in DTYPES), "bfloat16")
-    if out_dtype not in (None, dtype, "float32"):
-        raise call.error("out_dtype", f"be {dtype} or float32", out_dtype, TypeError)
-    for array in others:
-        call.check_dtype(array, *([out_dtype] if array is out and out_dtype else [dtype, "float32"]))
-    check_apart(call, [out, workspace], but=bias)
+    outputs, k = weight.shape
+    scale_strides, shift = _x_scales(call, x, x_scale) if x.shape else ([], 0)
+    dtype, runs = linear_rows(call, outputs, k, x_scale=(x_scale, scale_strides))
     if workspace:
         check_workspace(call, workspace, 0)
-
-    scale_strides, shift = _x_scales(call, x, x_scale)
-    bias_strides = _broadcast(call, bias, out.shape)
-    gate_strides = _broadcast(call, out_gate, [*leading, 1], per_token=True)
-    operands = [
-        (out, out.strides),
-        (x, x.strides),
-        (x_scale, scale_strides),
-        (bias, bias_strides),
-        (out_gate, gate_strides),
-    ]
-    for tokens, (out_at, x_at, scale_at, bias_at, gate_at), steps in token_runs(leading, operands):
+    for tokens, rows in runs:
         many = _takes_gemm(call, tokens, weight, bool(input_activation or weight.order), workspace)
         module = spec or module_spec("gemm" if many else "skinny_gemm")
         call.launch(
@@ -156,14 +107,12 @@ def plan(
             tokens=tokens,
             outputs=outputs,
             k=k,
-            out=out_at,
-            out_strides=[steps[0], out.strides[-1]],
+            **{name: own.array for name, own in rows.items()},
+            out_strides=rows["out"].strides,
             out_is_float32=out.dtype == "float32",
-            x=x_at,
-            x_scale=scale_at,
             x_layout=layout(
-                [steps[1] * (tokens != 1), x.strides[-1]],
-                [steps[2], scale_strides[-1]],
+                [rows["x"].strides[0] * (tokens != 1), x.strides[-1]],
+                rows["x_scale"].strides,
                 (0, shift),
                 x.dtype,
                 bool(x_scale and x_scale.itemsize == 1),
@@ -172,11 +121,9 @@ def plan(
             weight_scale=weight.scale,
             weight_layout=weight.layout,
             order=weight.order,
-            bias=bias_at,
-            bias_strides=[steps[3], bias_strides[-1]],
+            bias_strides=rows["bias"].strides,
             bias_is_float32=bool(bias and bias.dtype == "float32"),
-            gate=gate_at,
-            gate_stride=steps[4],
+            gate_stride=rows["gate"].strides[0],
             gate_is_float32=bool(out_gate and out_gate.dtype == "float32"),
             silu=input_activation is not None,
             workspace=workspace,
@@ -213,6 +160,19 @@ def _new_out(op: Op, x: Any, data: Any, bias: Any, dtype: str | None, stream: An
     return op.empty(x, "x", stream, shape, dtype if dtype in _RESULT_DTYPES else own)
 
 
+def _linear_exl3(
+    x: Any, weight: Exl3Weight, bias: Any, options: tuple[Any, ...], out: Any, workspace: Any, stream: Any
+) -> Any:
+    op, (outputs, k), own_bias = exl3.linear_op, weight.shape, weight.bias
+    result = _new_out(op, x, weight, bias, options[0], stream) if out is None else out
+    if workspace is None:
+        size = exl3.workspace_bytes(math.prod(shape_of(op.name, "x", x)[:-1]), outputs, k)
+        workspace = op.empty(x, "x", stream, (size,), "uint8")
+    layer = weight.trellis, weight.suh, weight.svh, own_bias, weight.codebook, outputs, k
+    op.call(stream, result, x, *layer, None if bias is own_bias else bias, *options, workspace)
+    return result.array if type(result) is Fresh else result
+
+
 def linear(
     x: Any,
     weight: Any,
@@ -222,17 +182,25 @@ def linear(
     out_dtype: Any = None,
     input_activation: str | None = None,
     out_gate: Any = None,
+    path: str | None = None,
     out: Any = None,
     workspace: Any = None,
     stream: Any = None,
 ) -> Any:
     """(x @ weight.T + bias) * out_gate. Returns `out`, or a new array of the library and device of x.
 
-    `weight` is an array [outputs, K] of the dtype of x, an Fp8Weight or an Int4Weight. An fp8 x needs `x_scale`. With
-    input_activation="silu", a row of x is a gate half and an up half, and stands for silu(gate) * up.
+    `weight` is an array [outputs, K] of the dtype of x, an Fp8Weight, an Int4Weight or an Exl3Weight. An fp8 x needs
+    `x_scale`. With input_activation="silu", a row of x is a gate half and an up half, and stands for silu(gate) * up.
+    path="portable" keeps an Exl3Weight off the matrix instructions.
     """
-    parts = parts_of(weight)
     dtype = None if out_dtype is None else dtype_name(out_dtype)
+    if isinstance(weight, Exl3Weight):
+        if x_scale is not None:
+            raise ValueError("linear: x_scale must be None for an Exl3Weight, which takes no fp8 x")
+        return _linear_exl3(x, weight, bias, (dtype, input_activation, out_gate, path), out, workspace, stream)
+    if path is not None:
+        raise ValueError(f"linear: path must be None unless the weight is an Exl3Weight, got {path!r}")
+    parts = parts_of(weight)
     result = _new_out(_linear, x, parts[0], bias, dtype, stream) if out is None else out
     if workspace is None:
         workspace = _new_workspace(_linear, x, parts[0], input_activation is not None, parts[2] is not None, stream)

@@ -7,19 +7,22 @@ from typing import Any, Self
 import numpy as np
 
 from ..jit.config import ModuleSpec, module_spec
-from . import int4
+from . import exl3, int4
 from .arguments import FLOAT, IN, OPTION, OUT
 from .array import Array
+from .exl3_weight import Exl3Stack, Exl3Weight
 from .host import Host, from_host, to_host
 from .linear import FEW_TOKENS
 from .op import Op
-from .operands import DTYPES, check_apart, check_workspace, checked_weight, layout, token_runs, weight_parameters
+from .operands import DTYPES, check_workspace, checked_weight, layout, weight_parameters
 from .plan import Call
+from .tokens import checked_activation, moe_rows
 from .trace import Real, Sym
 from .weights import Fp8Weight, Int4Weight, dtype_name, parts_of, shape_of
 
 MOST_SLOTS = 512  # AL_MOE_MOST_SLOTS
 MOST_GEMM_SLOTS = 32768  # AL_GEMM_MOE_MOST_SLOTS
+_QUANTISED = (Fp8Weight, Int4Weight, Exl3Stack)
 
 
 def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
@@ -29,6 +32,8 @@ def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
 
 
 def _format(weight: Any) -> str:
+    if isinstance(weight, Exl3Weight | Exl3Stack):
+        return "EXL3"
     if isinstance(weight, Int4Weight):
         return f"int4 in groups of {weight.group_size}"
     return dtype_name(parts_of(weight)[0].dtype)
@@ -45,6 +50,8 @@ def _stack(name: str, experts: Sequence[Sequence[Any]]) -> Any:
         matrices = [pack(np.concatenate(list(map(rows_of, own)))) for own in experts]
         return from_host("Experts", np.stack(matrices), parts_of(first)[0])
 
+    if isinstance(first, Exl3Weight):
+        return Exl3Stack.of(experts)
     if isinstance(first, Fp8Weight):
         width = max(weight.row_scales().shape[1] for own in experts for weight in own)
         scales = joined(lambda weight: np.broadcast_to(weight.row_scales(), (weight.shape[0], width)))
@@ -66,7 +73,8 @@ def _stack(name: str, experts: Sequence[Sequence[Any]]) -> Any:
 class Experts:
     """The weights of a layer's experts. The constructor copies three sequences of weights into `gate_up` and `down`.
 
-    Gates and ups are [inner, hidden], and downs [hidden, inner]. All are arrays, Fp8Weight or Int4Weight alike.
+    Gates and ups are [inner, hidden], and downs [hidden, inner]. All are arrays, Fp8Weight, Int4Weight or Exl3Weight
+    alike. Those of the last kind may differ in bitrate and codebook.
     """
 
     gate_up: Any
@@ -107,30 +115,29 @@ class Experts:
                 f"Experts: gate_up must be [experts, 2 * inner, hidden] and down [experts, hidden, inner], "
                 f"got {first} and {second}"
             )
-        if any(isinstance(gate_up, kind) != isinstance(down, kind) for kind in (Fp8Weight, Int4Weight)):
+        if any(isinstance(gate_up, kind) != isinstance(down, kind) for kind in _QUANTISED):
             raise TypeError(f"Experts: down must be quantised as gate_up is, {_format(gate_up)}, got {_format(down)}")
         self.gate_up, self.down = gate_up, down
         self.count, self.hidden, self.inner = second
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         """The experts with `function` applied to each of their arrays: to move them to a device, say."""
-        quantised = isinstance(self.down, Fp8Weight | Int4Weight)
+        quantised = isinstance(self.down, _QUANTISED)
         return self.from_stacked(*(w.map(function) if quantised else function(w) for w in (self.gate_up, self.down)))
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         """What `moe` needs, if it is given a workspace."""
-        size: int = workspace_bytes(tokens * top_k, self.hidden, self.inner, self.count)
+        of = exl3.moe_workspace_bytes if isinstance(self.down, Exl3Stack) else workspace_bytes
+        size: int = of(tokens * top_k, self.hidden, self.inner, self.count)
         return size
 
 
 def _plan(
     call: Call,
     *,
-    out: Array,
     x: Array,
     topk_ids: Array,
     topk_weights: Array,
-    activation: str | None,
     limit: Real,
     workspace: Array,
     spec: ModuleSpec | None = None,
@@ -142,25 +149,9 @@ def _plan(
     (count, hidden, inner), leading = down.shape, x.shape[:-1]
     if up.shape != (count, 2 * inner, hidden) or up.kind != down.kind:
         raise call.error("gate_up", f"be {down.kind} of shape {(count, 2 * inner, hidden)}", f"{up.kind} of {up.shape}")
-    call.check_shape(x, (*leading, hidden))
-    call.check_dtype(out, x.dtype)
-    call.check_shape(out, x.shape)
-    call.check_dtype(topk_ids, "int32", "int64")
-    call.check_dtype(topk_weights, x.dtype, "float32")
-    if not topk_ids.shape or not 1 <= topk_ids.shape[-1] <= MOST_SLOTS:
-        raise call.error("topk_ids", f"have from 1 to {MOST_SLOTS} ids for each token", f"shape {topk_ids.shape}")
-    top_k = topk_ids.shape[-1]
-    call.check_shape(topk_ids, (*leading, top_k))
-    call.check_shape(topk_weights, topk_ids.shape)
-    if activation != "silu":
-        raise call.error("activation", 'be "silu"', repr(activation))
-    if not (limit.bits > 0) & (limit.bits <= 0x7FF << 52):
-        raise call.error("limit", "be positive or None", limit.value)
-    check_apart(call, [out, workspace])
+    (top_k, runs), activation = moe_rows(call, hidden), checked_activation(call)
     check_workspace(call, workspace, workspace_bytes(top_k * math.prod(leading), hidden, inner, count))
-
-    operands = [(array, array.strides) for array in (out, x, topk_ids, topk_weights)]
-    for tokens, (out_at, x_at, ids_at, weights_at), steps in token_runs(leading, operands):
+    for tokens, rows in runs:
         weights = {
             name + suffix: value
             for name, weight in (("gate_up", up), ("down", down))
@@ -178,17 +169,15 @@ def _plan(
             inner=inner,
             experts=count,
             top_k=top_k,
-            out=out_at,
-            out_strides=[steps[0], out.strides[-1]],
-            x=x_at,
-            x_layout=layout([steps[1] * (tokens != 1), x.strides[-1]]),
+            **{name: own.array for name, own in rows.items()},
+            out_strides=rows["out"].strides,
+            x_layout=layout([rows["x"].strides[0] * (tokens != 1), x.strides[-1]]),
             **weights,
-            ids=ids_at,
-            ids_strides=[steps[2], topk_ids.strides[-1]],
+            ids_strides=rows["ids"].strides,
             ids_are_int64=topk_ids.dtype == "int64",
-            weights=weights_at,
-            weights_strides=[steps[3], topk_weights.strides[-1]],
+            weights_strides=rows["weights"].strides,
             weights_are_float32=topk_weights.dtype == "float32",
+            activation=activation,
             limit=limit,
             workspace=workspace,
             workspace_bytes=workspace.nbytes,
@@ -218,14 +207,20 @@ def moe(
     *,
     activation: str = "silu",
     limit: float | None = None,
+    path: str | None = None,
     out: Any = None,
     workspace: Any = None,
     stream: Any = None,
 ) -> Any:
-    """The sum, over each token's choices, of topk_weights * down(silu(gate(x)) * up(x)).
+    """The sum, over each token's choices, of topk_weights * down(activation(gate(x), up(x))).
 
-    An id that names no expert, such as -1, adds nothing. With `limit`, the gate is first clamped to at most that, and
-    the up to within it. Returns `out`, or a new array like x.
+    An id that names no expert, such as -1, adds nothing. With g the gate, and u the up clamped to within `limit`:
+
+        "silu"              silu(min(g, limit)) * u
+        "silu_then_clamp"   min(silu(g), limit) * u
+        "gpt_oss"           c * sigmoid(1.702 * c) * (u + 1), where c = min(g, limit)
+
+    `path` is as for `linear`. Returns `out`, or a new array like x.
     """
     if not isinstance(experts, Experts):
         raise TypeError(f"moe: experts must be an Experts, got {type(experts).__name__}")
@@ -233,17 +228,19 @@ def moe(
         size = experts.workspace_bytes(math.prod(shape_of("moe", "topk_ids", topk_ids)), 1)
         workspace = _moe.empty(x, "x", stream, (size,), "uint8")
     clamp = math.inf if limit is None else limit
-    values = (
-        x,
-        *parts_of(experts.gate_up),
-        *parts_of(experts.down),
-        topk_ids,
-        topk_weights,
-        activation,
-        clamp,
-        workspace,
-    )
+    values: tuple[Any, ...]
+    if isinstance(experts.down, Exl3Stack):
+        op, weights = (
+            exl3.moe_op,
+            (*experts.gate_up.arrays, *experts.down.arrays, experts.count, experts.hidden, experts.inner),
+        )
+        values = (x, *weights, topk_ids, topk_weights, activation, clamp, path, workspace)
+    elif path is None:
+        op, weights = _moe, (*parts_of(experts.gate_up), *parts_of(experts.down))
+        values = (x, *weights, topk_ids, topk_weights, activation, clamp, workspace)
+    else:
+        raise ValueError(f"moe: path must be None unless the experts are of Exl3Weight, got {path!r}")
     if out is None:
-        return _moe.call_into_new(x, "x", stream, *values)
-    _moe.call(stream, out, *values)
+        return op.call_into_new(x, "x", stream, *values)
+    op.call(stream, out, *values)
     return out

@@ -1,7 +1,6 @@
 """What the planners of `linear` and `moe` share: checking a weight, and describing operands as the C header does."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from . import int4, overlap
@@ -63,7 +62,7 @@ def checked_weight(call: Call, name: str, axes: Sequence[str], dtype: str) -> We
     shape = data.shape
     if scale is None:
         if data.dtype != dtype:
-            wanted = f"have dtype {dtype}, as x has, or be an Fp8Weight or an Int4Weight"
+            wanted = f"have dtype {dtype}, as x has, or be an Fp8Weight, an Int4Weight or an Exl3Weight"
             raise call.error(name, wanted, data.dtype, TypeError)
         kind, fields = "dense", layout(broadcast_strides(data))
     elif data.dtype in FP8:
@@ -116,39 +115,3 @@ def check_workspace(call: Call, workspace: Array, needed: Int) -> None:
     if not workspace.contiguous or workspace.nbytes < needed or (workspace.size and workspace.pointer % 16):
         got = f"{workspace.nbytes} bytes with strides {workspace.strides} at {workspace.pointer.value:#x}"
         raise call.error("workspace", f"be at least {needed} contiguous bytes, aligned to 16", got)
-
-
-class Run(NamedTuple):
-    """Tokens that are evenly spaced in every array."""
-
-    tokens: Int
-    arrays: list[Array | None]  # at the first of them
-    strides: list[Int]
-
-
-def token_runs(leading: Sequence[Sym], operands: Sequence[tuple[Array | None, Sequence[Int]]]) -> Iterator[Run]:
-    """Each operand comes with its strides along the leading axes. Nearly always those merge, and give one run."""
-    axes = [axis for axis in range(len(leading)) if len(leading) == 1 or leading[axis] != 1]
-    steps = [strides[axes[-1]] if axes else 0 for _, strides in operands]
-    tokens: Int = leading[axes.pop()] if axes else 1
-    while axes and all(strides[axes[-1]] == step * tokens for (_, strides), step in zip(operands, steps, strict=True)):
-        tokens = tokens * leading[axes.pop()]
-
-    def runs(outer: list[int], arrays: list[Array | None]) -> Iterator[Run]:
-        if not outer:
-            yield Run(tokens, arrays, steps)
-            return
-        for index in range(leading[outer[0]]):
-            moved = [
-                _moved(array, strides[outer[0]] * index) for array, (_, strides) in zip(arrays, operands, strict=True)
-            ]
-            yield from runs(outer[1:], moved)
-
-    return runs(axes, [array for array, _ in operands])
-
-
-def _moved(array: Array | None, elements: Int) -> Array | None:
-    if array is not None:
-        array = copy.copy(array)
-        array.pointer = array.pointer + elements * array.itemsize
-    return array

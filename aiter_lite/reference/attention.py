@@ -101,10 +101,11 @@ def attention(
     k, v = (each.astype(np.float64).transpose(1, 0, 2)[:, None] for each in (key, value))
     scores = q @ k.swapaxes(-1, -2)
     # Roundings of the keys are independent, so their sum is bounded by six of its standard deviations.
-    drift = 2.0**-20 * (np.abs(q) @ np.abs(k).swapaxes(-1, -2)) + 2.0**-21 * (softcap or 0)
+    drift = 2.0**-20 * (np.abs(q) @ np.abs(k).swapaxes(-1, -2))
     if rounds_values:
         drift += 2.0**-10 * 1.7 * np.sqrt(q**2 @ (k**2).swapaxes(-1, -2))
     if softcap:
+        drift = drift + 2.0**-21 * np.minimum(softcap, 32 * np.abs(scores))
         scores = softcap * np.tanh(scores / softcap)
     behind = (np.arange(count) + length - count)[:, None] - np.arange(length)
     scores[..., (behind < 0) | (behind >= (window or length))] = -np.inf

@@ -84,7 +84,27 @@ def linear(
         return value
 
 
-def moe(x: Host, gate_up: Any, down: Any, ids: Host, weights: Host, limit: float | None = None) -> Expected:
+def _gating(gate: Host, activation: str, most: float) -> Expected:
+    slope = 1.702 if activation == "gpt_oss" else 1
+    raised = _silu(slope * (gate if activation == "silu_then_clamp" else np.minimum(gate, most)))
+    return Expected(np.minimum(raised.exact / slope, most), raised.slack * slope)
+
+
+def _linear_part(up: Host, activation: str, most: float) -> Host:
+    clamped: Host = up.clip(-most, most) + (activation == "gpt_oss")
+    return clamped
+
+
+def swiglu(gate: Host, up: Host, activation: str = "silu", limit: float | None = None) -> Host:
+    most = np.inf if limit is None else limit
+    with np.errstate(all="ignore"):
+        result: Host = _gating(gate, activation, most).exact * _linear_part(up, activation, most)
+    return result
+
+
+def moe(
+    x: Host, gate_up: Any, down: Any, ids: Host, weights: Host, limit: float | None = None, activation: str = "silu"
+) -> Expected:
     """x is [tokens, hidden]. `gate_up` and `down` are indexed only by the experts in use."""
     total, most = Expected(np.zeros(x.shape), np.zeros(x.shape)), np.inf if limit is None else limit
     for expert in np.unique(ids[(ids >= 0) & (ids < len(down))]):
@@ -92,7 +112,7 @@ def moe(x: Host, gate_up: Any, down: Any, ids: Host, weights: Host, limit: float
         both = linear(x[tokens], gate_up[expert])
         (gate, up), (gate_slack, up_slack) = np.split(both.exact, 2, axis=1), np.split(both.slack, 2, axis=1)
         with np.errstate(all="ignore"):
-            activated, up = _silu(np.minimum(gate, most)), up.clip(-most, most)
+            activated, up = _gating(gate, activation, most), _linear_part(up, activation, most)
             slack = (activated.slack + 1.1 * gate_slack) * (np.abs(up) + up_slack) + np.abs(activated.exact) * up_slack
             part = _product(_rounded(Expected(activated.exact * up, slack), x.dtype), down[expert])
         factor = weights[tokens, choices].astype(np.float64)[:, None]

@@ -55,6 +55,11 @@ float __builtin_amdgcn_fmed3f(float a, float b, float c) {
   return largest == a ? larger(b, c) : largest == b ? larger(a, c) : larger(a, b);
 }
 
+unsigned __builtin_amdgcn_sad_u8(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += __builtin_abs(int(a >> shift & 255) - int(b >> shift & 255));
+  return sum;
+}
+
 unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
   const al::u64 bytes = al::u64(high) << 32 | low;
   unsigned result = 0;

@@ -6,7 +6,7 @@ using al::u32;
 
 // clang-format off
 enum Case {
-  kDpp, kDppMasked, kPermlane, kReadlane, kMbcnt, kRsq, kRcp, kExp2, kMed3, kPerm, kFp8, kFp4, kFp4x8,
+  kDpp, kDppMasked, kPermlane, kReadlane, kMbcnt, kRsq, kRcp, kExp2, kMed3, kPerm, kSad, kFp8, kFp4, kFp4x8,
   kLoad, kStore, kStoreConst, kUpdateConst, kLoadWide, kLoadStruct, kLoadVector, kCopy, kTable, kLocal, kDivide,
   kReverse, kOverwrite, kSameWord, kStale, kEarlyReturn, kTwoBarriers, kTwoExchanges,
   kSpin, kTrap, kRecurse, kOrder, kNeverWritten, kGuardedLds
@@ -44,6 +44,8 @@ AL_DEVICE u32 in_lane(const Params& p, const u32* in) {
       return bit_cast<u32>(__builtin_amdgcn_rcpf(f(0)));
     case kExp2:
       return bit_cast<u32>(al::arch::exp2(f(0)));
+    case kSad:
+      return __builtin_amdgcn_sad_u8(in[0], in[1], in[2]);
     case kMed3:
       return bit_cast<u32>(__builtin_amdgcn_fmed3f(f(0), f(1), f(2)));
 #if AL_GFX_ID == 0x942 || AL_GFX_ID == 0x950 || AL_GFX >= 12

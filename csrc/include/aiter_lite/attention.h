@@ -45,7 +45,7 @@ al_status al_cache_read(const void* keys, const void* values, const void* key_sc
  *
  * lse           null, or contiguous [tokens, heads]
  * table         [batch, table_width]
- * query_start   batch + 1 entries, or null for one token in each sequence
+ * query_start   batch + 1 entries, or null for one token in each sequence. Tokens outside them give zeros
  * integers      for each of table, lengths and query_start: its two strides, and whether it is int64 rather than int32
  * window        the most tokens that a query sees, itself included; 0 for all
  * softcap       0 for none

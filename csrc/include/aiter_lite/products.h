@@ -29,4 +29,11 @@ enum {
   AL_LAYOUT_FIELDS
 };
 
+/* Between an expert's gate g and up u and its down. With L the limit, u is first clamped to within L. */
+enum {
+  AL_ACTIVATION_CLAMP_THEN_SILU, /* silu(min(g, L)) * u */
+  AL_ACTIVATION_SILU_THEN_CLAMP, /* min(silu(g), L) * u */
+  AL_ACTIVATION_GPT_OSS          /* c * sigmoid(1.702 * c) * (u + 1), where c = min(g, L) */
+};
+
 #endif

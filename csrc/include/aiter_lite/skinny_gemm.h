@@ -25,7 +25,7 @@ al_status al_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, const
 
 enum { AL_MOE_MOST_SLOTS = 512 };
 
-/* out[t] = the sum over j of weights[t, j] * down[e] . (silu(min(gate[e] . x[t], limit)) * clamp(up[e] . x[t], limit))
+/* out[t] = the sum over j of weights[t, j] * down[e] . activation(gate[e] . x[t], up[e] . x[t])
  * where e = ids[t, j]. An id that names no expert adds nothing. Only for an x of T.
  *
  * gate_up     [experts, 2 * inner, hidden], the gate's rows first
@@ -39,7 +39,7 @@ al_status al_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts,
                  const void* gate_up_scale, const int64_t* gate_up_layout, const int32_t* gate_up_order,
                  const void* down, const void* down_scale, const int64_t* down_layout, const int32_t* down_order,
                  const void* ids, const int64_t* ids_strides, int ids_are_int64, const void* weights,
-                 const int64_t* weights_strides, int weights_are_float32, float limit, void* workspace,
+                 const int64_t* weights_strides, int weights_are_float32, int activation, float limit, void* workspace,
                  int64_t workspace_bytes, al_stream stream);
 
 #ifdef __cplusplus

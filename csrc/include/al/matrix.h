@@ -79,6 +79,31 @@ AL_DEVICE void read(Operand<T, Count, kLanePacks>& operand, Address at) {
 #endif
 }
 
+// On gfx11, two lanes hold each part of an operand. Where that is costly to make, twin() 0 can make the first half of
+// the packs and twin() 1 the second.
+#if AL_GFX == 11
+constexpr int kTwins = 2;
+#else
+constexpr int kTwins = 1;
+#endif
+
+AL_DEVICE int twin() { return kTwins > 1 ? lane() / 16 : 0; }
+
+template <class T>
+AL_DEVICE A<T> join_twins(const Operand<T, kLaneRows, kLanePacks / kTwins>& own) {
+#if AL_GFX == 11
+  const auto mine = bit_cast<Elements<u32, 8>>(own);
+  Elements<u32, 16> both;
+  AL_EACH (i, 8) {
+    const u32 other = __builtin_amdgcn_permlanex16(mine.at[i], mine.at[i], 0x76543210, 0xfedcba98, false, false);
+    both.at[i] = twin() ? other : mine.at[i], both.at[8 + i] = twin() ? mine.at[i] : other;
+  }
+  return bit_cast<A<T>>(both);
+#else
+  return own;
+#endif
+}
+
 // Combines a value over the lanes that hold sums of the same row, where kDepthLanes > 1.
 template <class Op>
 AL_DEVICE float row_reduce(Op op, float value) {
@@ -86,8 +111,7 @@ AL_DEVICE float row_reduce(Op op, float value) {
   const int bits = bit_cast<int>(value);
   return op(value, bit_cast<float>(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, false, false)));
 #elif defined(AL_GFX)
-  AL_EACH (i, 2)
-    value = op(value, bit_cast<float>(__builtin_amdgcn_ds_bpermute((lane() ^ 16 << i) * 4, bit_cast<int>(value))));
+  AL_EACH (i, 2) value = op(value, from_partner(value, 16 << i));
   return value;
 #else
   return wave_reduce(op, value, kDepthLanes);

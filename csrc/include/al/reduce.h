@@ -76,6 +76,16 @@ AL_DEVICE void transpose(Floats (&vectors)[N]) {
 }
 #endif
 
+// The value of the lane whose number differs from this one's in the bits of `mask`.
+AL_DEVICE float from_partner(float value, [[maybe_unused]] int mask) {
+#if defined(AL_SM)
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
+#elif defined(AL_GFX)
+  value = bit_cast<float>(__builtin_amdgcn_ds_bpermute((thread_x() % kWave ^ mask) * 4, bit_cast<int>(value)));
+#endif
+  return value;
+}
+
 // Whether a condition holds in any lane. All lanes of the wave must take part.
 AL_DEVICE bool wave_any(bool condition) {
 #if defined(AL_SM)

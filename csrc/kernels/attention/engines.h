@@ -3,10 +3,12 @@
 //
 //   kLaneRows, row(i); token(n)           those rows and tokens; token(n) - token(0) is step(n) in every lane
 //   kTileRows, kLaneTileRows              the rows of one instruction, and how many of them a lane has
-//   kKeyLanes, key_lane(); kKeyTokens, first_key(), key_step(c)   the lanes that share a key, and the keys that this
-//   lane loads kValueLanes, value_lane()             the lanes that share a value kKeyWidth, kValueWidth the channels
-//   in a lane's run of each kParts, part()                        results that a wave keeps apart for each row kSums,
-//   sum_lane(e)                    for each row and channel of a run, a lane has the sums of these value lanes
+//   kKeyLanes, key_lane()                 the lanes that share a key
+//   kKeyTokens, first_key(), key_step(c)  the keys that this lane loads
+//   kValueLanes, value_lane()             the lanes that share a value
+//   kKeyWidth, kValueWidth                the channels in a lane's run of each
+//   kParts, part()                        results that a wave keeps apart for each row
+//   kSums, sum_lane(e)                    for each row and channel of a run, a lane has the sums of these value lanes
 #pragma once
 
 #include <al/matrix.h>

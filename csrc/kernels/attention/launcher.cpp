@@ -119,7 +119,7 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   p.tokens = tokens, p.batch = batch, p.group = heads / p.cache.heads, p.by_group = al::Divisor::of(p.group);
   p.longest = al::min(al::min(table_width, kMost) * p.cache.block_size, kMost),
   p.window = window ? al::min(window, kMost) : kMost;
-  p.scale = scale, p.softcap = softcap, p.partials = static_cast<float*>(workspace);
+  p.scale = scale, p.softcap = softcap < 1e30f ? softcap : 0, p.partials = static_cast<float*>(workspace);
 
   const i64 rows = tokens * p.group;
   const Kind kind = al::kGpu && !is_plain(p.cache)                      ? kStrided
@@ -127,14 +127,14 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
                                                                         : kNarrow;
   const int block_rows = row_sets(kind) * wave_rows(kind);
   const i64 least_items = al::max(batch * al::ceil_div(p.group, block_rows), al::ceil_div(rows, block_rows));
-  p.items = query_start ? rows / block_rows + batch + 1 : least_items;
+  p.items = query_start ? rows / block_rows + batch + 2 : least_items;
   int units;
   if (const al_status status = al::compute_units(&units)) return status;
   const i64 room =
       workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 ? workspace_bytes / (heads * kPartial * 4) : 0;
   const int places = units * resident(kind),
             usual_splits = choose_splits(p, least_items * p.cache.heads, places, room / tokens);
-  p.splits = usual_splits;
+  p.splits = usual_splits, p.owners = tokens;
   add_spares(p, block_rows, places, room);
 
   al::Grid grid{(i64(p.items) * p.splits + p.spares) * p.cache.heads, kWaves * al::kWave, slices(kind)};

@@ -6,16 +6,18 @@ AL_KERNEL(attention_merge, p) {
   using namespace attention;
   constexpr int N = al::kGpu ? 4 : al::kSimdFloats, kStep = kMergeLanes * N;
   alignas(16) AL_SHARED float all_totals[kMergeThreads / kMergeLanes][kPartial];
-  const u32 heads = p.cache.heads * p.group, own = al::block_x() * al::threads_y() + al::thread_y(),
-            row = al::min(own, p.tokens * heads - 1), token = row / heads, head = row % heads;
+  const u32 heads = p.cache.heads * p.group, own = al::block_x() * al::threads_y() + al::thread_y();
+  const u32 row = al::min(own, p.owners * heads - 1), owner = row / heads, head = row % heads;
   const u32 parts = u32(al::threads_x()) / kMergeLanes, part = u32(al::thread_x()) / kMergeLanes,
             first = u32(al::thread_x()) % kMergeLanes * N;
   al::wait_for_inputs();
-  // Under a wrong query_start, no block may have written this row's share.
-  Share share = p.spares ? share_at(p, token, head) : Share{};
+  // No block has written the share of a sequence with no query.
+  Share share = p.spares ? share_at(p, owner, head) : Share{};
   share.first = al::min(share.first, p.spares), share.count = al::min(share.count, p.spares - share.first);
   const u32 splits = p.splits + share.count;
-  const bool merges = splits > 1 && own == row;
+  const int sequence = owner - 1, token = p.splits > 1 ? owner : first_token_of(p, sequence);
+  const bool merges =
+      splits > 1 && own == row && (p.splits > 1 || (is_sequence(p, sequence) && queries_of(p, sequence) == 1));
   float (*totals)[kPartial] = all_totals + al::thread_y() * parts;
   for (int channel = first; merges && part < parts && channel < D; channel += kStep) {
     auto total = Partial<N>::none();
@@ -23,7 +25,7 @@ AL_KERNEL(attention_merge, p) {
       Partial<N> loaded[kMergeLoads];
       AL_EACH (i, kMergeLoads)
         loaded[i] =
-            Partial<N>::load(partial_at(p, token, head, al::min(split + i * parts, splits - 1), share), channel);
+            Partial<N>::load(partial_at(p, owner, head, al::min(split + i * parts, splits - 1), share), channel);
       AL_EACH (i, kMergeLoads) {
         loaded[i].exponent += split + i * parts < splits ? 0 : kMasked;  // with a branch, the loads would not overlap
         total.add(loaded[i]);

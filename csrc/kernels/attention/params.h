@@ -100,8 +100,9 @@ struct Params {
   float scale, softcap;
   u32 items, splits;  // each item has so many
   u32 spares;         // further splits, for long sequences
+  u32 owners;         // of partial results: the tokens, or if only spares split them, the sequences from number -1 on
   al::Divisor by_group;
-  float* partials;  // [tokens * splits + spares, heads, kPartial]
+  float* partials;  // [owners * splits + spares, heads, kPartial]
 };
 
 // Unnormalised sums, their exponent and their divisor; and in a row's first, its Share of the spares.

@@ -11,14 +11,20 @@ namespace attention {
 // Nothing that the index arrays hold can lead a kernel outside its operands.
 AL_DEVICE int within(i64 value, int low, int high) { return al::min<i64>(al::max<i64>(value, low), high); }
 
-// The tokens after the last sequence count as one more, which is empty.
+// The tokens before the first sequence count as number -1, and those after the last as one more. Both are empty.
 AL_DEVICE int first_token_of(const Params& p, int sequence) {
-  if (!p.starts.data || sequence == 0) return sequence;
-  return sequence > p.batch ? p.tokens : within(p.starts.at(sequence), 0, p.tokens);
+  if (!p.starts.data) return sequence;
+  return sequence < 0 ? 0 : sequence > p.batch ? p.tokens : within(p.starts.at(sequence), 0, p.tokens);
 }
 
+AL_DEVICE int queries_of(const Params& p, int sequence) {
+  return first_token_of(p, sequence + 1) - first_token_of(p, sequence);
+}
+
+AL_DEVICE bool is_sequence(const Params& p, int sequence) { return u32(sequence) < u32(p.batch); }
+
 AL_DEVICE int length_of(const Params& p, int sequence) {
-  return sequence < p.batch ? within(p.lengths.at(sequence), 0, p.longest) : 0;
+  return is_sequence(p, sequence) ? within(p.lengths.at(sequence), 0, p.longest) : 0;
 }
 
 // The last sequence up to `last` whose first number, which never falls, is not above `number`.
@@ -51,15 +57,14 @@ class Dealer {
   }
 
   AL_DEVICE Share share_of(int sequence) const {
-    const u32 count = al::wave_wide(sequence < p_.batch ? spares_for(tokens_of(sequence)) : 0),
+    const u32 count = al::wave_wide(is_sequence(p_, sequence) ? spares_for(tokens_of(sequence)) : 0),
               first = count ? first_of(sequence) : 0;
     return {first, al::min(count, p_.spares - first)};
   }
 
  private:
   AL_DEVICE float tokens_of(int sequence) const {
-    const bool one_query = first_token_of(p_, sequence + 1) - first_token_of(p_, sequence) == 1;
-    return al::min(length_of(p_, sequence), p_.window) * one_query;
+    return al::min(length_of(p_, sequence), p_.window) * (queries_of(p_, sequence) == 1);
   }
 
   AL_DEVICE u32 spares_for(float tokens) const {

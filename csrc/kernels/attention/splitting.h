@@ -24,19 +24,19 @@ inline u32 choose_splits(const Params& p, i64 blocks, i64 places, i64 room) {
 // Where lengths may differ much, the device deals out further splits; in plain decoding, all but the first.
 inline void add_spares(Params& p, int block_rows, i64 places, i64 room) {
   constexpr int kMostSequences = 1024;  // each block reads their lengths
-  const i64 spares =
-                (p.splits > 1 ? i64(p.batch) * p.splits : al::min<i64>(p.batch, al::ceil_div(places, p.cache.heads))) -
-                1,
-            splits = p.tokens == p.batch ? 1 : p.splits;
-  if (al::kGpu && p.batch > 1 && p.batch <= kMostSequences && p.group <= block_rows &&
-      al::min(p.longest, p.window) >= 4 * kLeastSplitTokens && p.tokens * splits + spares <= room) {
-    p.splits = splits, p.spares = spares;
+  const bool plain = p.tokens == p.batch;
+  const i64 round = al::ceil_div(places, p.cache.heads), splits = plain ? 1 : p.splits,
+            owners = splits > 1 ? p.tokens : p.batch + 2;
+  const i64 spares = (p.splits > 1 ? i64(p.batch) * p.splits : plain ? al::min<i64>(p.batch, round) : round) - 1;
+  if (al::kGpu && spares > 0 && p.batch > 1 && p.batch <= kMostSequences && p.group <= block_rows &&
+      al::min(p.longest, p.window) >= 4 * kLeastSplitTokens && owners * splits + spares <= room) {
+    p.splits = splits, p.spares = spares, p.owners = owners;
   }
 }
 
 // `splits` is how many most rows have.
 inline al_status merge(const Params& p, int splits, int units, al_stream stream) {
-  const i64 rows = i64(p.tokens) * p.cache.heads * p.group;
+  const i64 rows = i64(p.owners) * p.cache.heads * p.group;
   const int parts = al::min<int>(al::ceil_div(splits, kMergeLoads / 2 + 1), kMergeThreads / kMergeLanes);
   al::Grid grid;
   grid.threads_x = al::ceil_div(parts * kMergeLanes, al::kWave) * al::kWave;

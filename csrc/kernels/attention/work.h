@@ -14,7 +14,7 @@ struct Range {
   int low, high, begin, end;
 };
 
-// Items are numbered so that sequence s starts at first_token(s) * group / BlockRows + s. The spares follow them.
+// Items are numbered so that sequence s starts at first_token(s) * group / BlockRows + s + 1. The spares follow them.
 template <int BlockRows>
 class Work {
  public:
@@ -34,7 +34,7 @@ class Work {
       if (is_spare) split = p.splits + spare - share.first;
     }
     first_token_ = first_token_of(p, sequence_);
-    const int count = first_token_of(p, sequence_ + 1) - first_token_;
+    const int count = queries_of(p, sequence_);
     rows = al::min(count * p.group - first_row_, BlockRows);
     first_position_ = length_of(p, sequence_) - count;
   }
@@ -48,6 +48,8 @@ class Work {
   AL_DEVICE int token(const Params& p, int r) const { return first_token_ + own_token(p, r); }
   AL_DEVICE int query_head(const Params& p, int r) const { return (head - own_token(p, r)) * p.group + number(r); }
   AL_DEVICE int position(const Params& p, int r) const { return first_position_ + own_token(p, r); }
+
+  AL_DEVICE int owner(const Params& p, int r) const { return p.splits > 1 ? token(p, r) : sequence_ + 1; }
 
   AL_DEVICE Range range(const Params& p, int first, int last) const {
     const int low = al::max(position(p, first) - p.window + 1, 0), high = position(p, last), origin = low & -16;
@@ -64,8 +66,9 @@ class Work {
  private:
   AL_DEVICE void find_item(const Params& p, u32 item) {
     if (p.starts.data) {
-      const auto item_of = [&](int s) { return u32(first_token_of(p, s)) * p.group / BlockRows + s; };
-      sequence_ = sequence_with(item, p.batch, item_of), first_row_ = (item - item_of(sequence_)) * BlockRows;
+      const auto item_of = [&](int s) { return u32(first_token_of(p, s - 1)) * p.group / BlockRows + s; };
+      sequence_ = sequence_with(item, p.batch + 1, item_of) - 1,
+      first_row_ = (item - item_of(sequence_ + 1)) * BlockRows;
     } else {
       const u32 each = (p.group + BlockRows - 1) / BlockRows;
       sequence_ = item / each, first_row_ = item % each * BlockRows;
@@ -90,8 +93,16 @@ AL_DEVICE float power(float exponent) { return powers(al::Vec<float, 1>{exponent
 // cap * tanh(score / cap), both in units of log 2.
 template <class Floats>
 AL_DEVICE Floats soft_capped(Floats scores, float softcap) {
-  const Floats growth = powers(al::min(scores * (2 * al::reciprocal(softcap)), Floats{} + 64.0f));
-  return (growth - 1.0f) * al::rough_reciprocal(growth + 1.0f) * (softcap * kLog2E);
+  const Floats ratio = scores * al::reciprocal(softcap), growth = powers(al::min(ratio * 2.0f, Floats{} + 64.0f));
+  const Floats far = (growth - 1.0f) * al::rough_reciprocal(growth + 1.0f) * (softcap * kLog2E);
+  const Floats squares = ratio * ratio, near = scores - scores * squares * (1 / (3 * kLog2E * kLog2E));
+  constexpr float kNear = 0.002f;  // below it, growth - 1 would lose its digits
+#ifdef AL_CPU
+  return squares < kNear ? near : far;
+#else
+  AL_EACH (i, al::kLength<Floats>) scores[i] = squares[i] < kNear ? near[i] : far[i];
+  return scores;
+#endif
 }
 
 // Some channels of a row's result so far.
@@ -130,22 +141,22 @@ AL_DEVICE void write_result(const Params& p, int token, int head, int channel, c
     p.lse[row_number(p, token, head)] = (result.exponent + al::log2(result.divisor)) * (1 / kLog2E);
 }
 
-AL_DEVICE float* partial_at(const Params& p, int token, int head, u32 split, Share share) {
-  const u32 place = split < p.splits ? token * p.splits + split : (p.tokens - 1) * p.splits + share.first + split;
+AL_DEVICE float* partial_at(const Params& p, int owner, int head, u32 split, Share share) {
+  const u32 place = split < p.splits ? owner * p.splits + split : (p.owners - 1) * p.splits + share.first + split;
   return p.partials + row_number(p, place, head) * kPartial;
 }
 
-AL_DEVICE Share& share_at(const Params& p, int token, int head) {
-  return *reinterpret_cast<Share*>(partial_at(p, token, head, 0, {}) + D + 2);
+AL_DEVICE Share& share_at(const Params& p, int owner, int head) {
+  return *reinterpret_cast<Share*>(partial_at(p, owner, head, 0, {}) + D + 2);
 }
 
 // A row that is not split skips the merge.
 template <int BlockRows, int N>
 AL_DEVICE void finish(const Params& p, const Work<BlockRows>& work, int r, int channel, const Partial<N>& result) {
-  const int token = work.token(p, r), head = work.query_head(p, r);
-  if (p.spares && work.split == 0 && channel == 0) share_at(p, token, head) = work.share;
-  if (p.splits + work.share.count == 1) return write_result(p, token, head, channel, result);
-  result.store(partial_at(p, token, head, work.split, work.share), channel);
+  const int owner = work.owner(p, r), head = work.query_head(p, r);
+  if (p.spares && work.split == 0 && channel == 0) share_at(p, owner, head) = work.share;
+  if (p.splits + work.share.count == 1) return write_result(p, work.token(p, r), head, channel, result);
+  result.store(partial_at(p, owner, head, work.split, work.share), channel);
 }
 
 }  // namespace attention

@@ -93,7 +93,7 @@ AL_DEVICE void finish(const Params& p, const Piece& piece, int t, int r, Sums su
   const int column = (piece.first_row >> p.gated) + r, count = (p.outputs >> p.gated) - column;
   if (count <= 0) return;
   auto values = sums(r);
-  if (p.gated) values = experts::swiglu(values, sums(r + p.tile_rows / 2), p.limit);
+  if (p.gated) values = experts::swiglu(values, sums(r + p.tile_rows / 2), p.activation);
   write_results(p, piece.first_token + t, column, count, values);
 }
 

@@ -3,6 +3,7 @@
 
 #include <aiter_lite/products.h>
 
+#include "arena.h"
 #include "prepare.h"
 
 namespace products {
@@ -43,24 +44,6 @@ inline Table table(const void* data, const i64* strides, bool wide) {
 inline Table from_row(Table table, i64 first, int bytes = sizeof(T)) {
   table.data = static_cast<char*>(table.data) + first * table.row * (table.wide ? 2 * bytes : bytes);
   return table;
-}
-
-// Hands out parts of the caller's workspace. Each starts a cache line: a row that straddles two costs the TMA twice as
-// much.
-struct Arena {
-  char* next;
-
-  template <class Element>
-  Element* take(i64 count) {
-    next += -reinterpret_cast<u64>(next) % 128;
-    Element* part = reinterpret_cast<Element*>(next);
-    next += count * sizeof(Element);
-    return part;
-  }
-};
-
-inline bool holds(const void* workspace, i64 bytes, i64 needed) {
-  return workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 && bytes >= needed;
 }
 
 // Whether a tile's 32-bit offsets reach every element of a matrix.

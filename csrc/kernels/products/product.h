@@ -3,6 +3,7 @@
 
 #include <al/formats.h>
 
+#include "../experts/activation.h"
 #include "../experts/routing.h"
 
 namespace products {
@@ -52,7 +53,7 @@ struct Product {
 
   Table out, bias, gate;  // T or fp32
   bool gated;             // the rows are gates and then ups, and out has their SwiGLU
-  float limit;
+  experts::Activation activation;
 };
 
 // Whether the GPU's convert instruction can read the fp8 codes.

@@ -53,7 +53,7 @@ class Block {
   AL_DEVICE void finish(int i, int r, Sum sum) const {
     using Single = al::Vec<float, 1>;
     Single value{sum(i, r)};
-    if (p_.gated) value = experts::swiglu(value, Single{sum(i, r + 1)}, p_.limit);
+    if (p_.gated) value = experts::swiglu(value, Single{sum(i, r + 1)}, p_.activation);
     write_results(p_, slot(i), (first_row_ + r) >> p_.gated, 1, value);
   }
 

@@ -86,6 +86,7 @@ float __builtin_amdgcn_rsqf(float x);
 float __builtin_amdgcn_rcpf(float x);
 float __builtin_amdgcn_exp2f(float x);
 float __builtin_amdgcn_fmed3f(float a, float b, float c);
+unsigned __builtin_amdgcn_sad_u8(unsigned a, unsigned b, unsigned sum);
 unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors);
 #if (AL_GFX == 9 && AL_GFX_ID >= 0x940) || AL_GFX >= 12
 int __builtin_amdgcn_cvt_pk_fp8_f32(float first, float second, int old, bool high_half);

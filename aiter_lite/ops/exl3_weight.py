@@ -1,0 +1,121 @@
+"""Trellis-coded weights: one layer, and the layers of some experts."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from . import trellis as coding
+from .host import Host, from_host, to_host
+from .trellis import CODEBOOKS, SPAN, TILE, padded
+from .weights import dtype_name, shape_of
+
+_OWNER = "Exl3Weight"
+
+
+def check_tensor(owner: str, name: str, array: Any, dtype: str, shape: tuple[int, ...] | None = None) -> None:
+    given = shape_of(owner, name, array)
+    if dtype_name(array.dtype) != dtype:
+        raise TypeError(f"{owner}: {name} must have dtype {dtype}, got {array.dtype}")
+    if shape is not None and given != shape:
+        raise ValueError(f"{owner}: {name} must have shape {shape}, got {given}")
+
+
+def check_trellis(owner: str, name: str, trellis: Any, codebook: str) -> tuple[int, int]:
+    """Returns its outputs and its inputs, padding included."""
+    check_tensor(owner, name, trellis, "int16")
+    shape = tuple(trellis.shape)
+    if len(shape) != 3 or 0 in shape or shape[0] * TILE % SPAN or shape[1] * TILE % SPAN:
+        raise ValueError(
+            f"{owner}: {name} must be [K / 16, outputs / 16, 16 * bits], for multiples of {SPAN}, got shape {shape}"
+        )
+    if shape[2] / 8 not in (allowed := coding.half_bits_of(codebook)):
+        rates = ", ".join(f"{half_bits / 2:g}" for half_bits in allowed)
+        raise ValueError(f"{owner}: {name} must have {rates} bits a weight for {codebook}, got {shape[2] / 16:g}")
+    return shape[1] * TILE, shape[0] * TILE
+
+
+class Exl3Weight:
+    """A layer in exllamav3's format, which stands for a matrix [outputs, K]. No array is copied or changed.
+
+    `trellis` is int16 [K / 16, outputs / 16, 16 * bits]. `suh` [K], `svh` [outputs] and `bias` are fp16. Those
+    lengths are padded to multiples of 128, and `shape` gives the true (outputs, K). Ops add the layer's own `bias`.
+    """
+
+    def __init__(
+        self,
+        trellis: Any,
+        suh: Any,
+        svh: Any,
+        codebook: str = "3inst",
+        *,
+        bias: Any = None,
+        shape: Sequence[int] | None = None,
+    ) -> None:
+        if codebook not in CODEBOOKS:
+            raise ValueError(f"{_OWNER}: codebook must be one of {', '.join(CODEBOOKS)}, got {codebook!r}")
+        whole = outputs, k = check_trellis(_OWNER, "trellis", trellis, codebook)
+        check_tensor(_OWNER, "suh", suh, "float16", (k,))
+        check_tensor(_OWNER, "svh", svh, "float16", (outputs,))
+        if bias is not None:
+            check_tensor(_OWNER, "bias", bias, "float16", (outputs,))
+        self.shape = whole if shape is None else tuple(map(operator.index, shape))
+        if tuple(map(padded, self.shape)) != whole:
+            raise ValueError(
+                f"{_OWNER}: shape must be {whole}, or up to {SPAN - 1} less on each axis, got {self.shape}"
+            )
+        self.trellis, self.suh, self.svh, self.bias, self.codebook = trellis, suh, svh, bias, codebook
+
+    @property
+    def bits(self) -> float:
+        return float(self.trellis.shape[2] / 16)
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        """The weight with `function` applied to each of its arrays: to move it to a device, say."""
+        trellis, suh, svh, bias = _mapped(function, self.trellis, self.suh, self.svh, self.bias)
+        return type(self)(trellis, suh, svh, self.codebook, bias=bias, shape=self.shape)
+
+    def on_host(self) -> Self:
+        return self.map(lambda array: to_host(_OWNER, "an array", array))
+
+    def dequantize(self) -> Any:
+        """In fp32, of the trellis's library and device. The bias is no part of it."""
+        host, (outputs, k) = self.on_host(), self.shape
+        values = coding.dequantize(host.trellis, host.suh, host.svh, self.codebook)
+        return from_host(_OWNER, values[:outputs, :k], self.trellis)
+
+
+def _mapped(function: Callable[[Any], Any], *arrays: Any) -> list[Any]:
+    return [None if array is None else function(array) for array in arrays]
+
+
+class Exl3Stack:
+    """One or two layers of each expert, whose formats may all differ. Its `shape` is [experts, sides * outputs, K].
+
+    `trellis` has them all in a row. The other arrays are [experts, sides, ...], and `formats` has the C ABI's fields.
+    """
+
+    def __init__(self, arrays: Sequence[Any], shape: tuple[int, int, int]) -> None:
+        self.arrays, self.shape = tuple(arrays), shape  # trellis, formats, suh, svh and any bias
+
+    @classmethod
+    def of(cls, experts: Sequence[Sequence[Exl3Weight]]) -> Self:
+        """Copies layers of one shape."""
+        first, sides = experts[0][0], len(experts[0])
+        given = [layer for own in experts for layer in own]
+        starts = np.cumsum([0, *(np.prod(layer.trellis.shape) for layer in given)])
+        trellis, rows = np.empty(starts[-1], np.int16), list[tuple[Host, ...]]()
+        for start, layer in zip(starts, map(Exl3Weight.on_host, given), strict=False):
+            _, columns, words = layer.trellis.shape
+            trellis[start:][: layer.trellis.size] = layer.trellis.ravel()
+            form = np.array([start, columns * words, words // 8, CODEBOOKS.index(layer.codebook)], np.int64)
+            rows.append((form, layer.suh, layer.svh, np.zeros_like(layer.svh) if layer.bias is None else layer.bias))
+        *tables, bias = (np.reshape(column, (len(experts), sides, -1)) for column in zip(*rows, strict=True))
+        stack = cls(
+            [trellis, *tables, bias if bias.any() else None], (len(experts), sides * first.shape[0], first.shape[1])
+        )
+        return stack.map(lambda array: from_host("Experts", array, first.trellis))
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        return type(self)(_mapped(function, *self.arrays), self.shape)

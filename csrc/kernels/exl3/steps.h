@@ -1,0 +1,90 @@
+// Launches the steps of a layer. For the launcher.
+#pragma once
+
+#include "../products/arena.h"
+#include "exp.h"
+#include "params.h"
+
+namespace exl3 {
+
+using products::Arena;
+
+inline Kind kind_for(int rows, int experts, bool portable) {
+  // Half of the experts get more than their even share.
+  const int few = experts > 1 ? batch_rows(kFew) * 5 / 8 * experts : 0;
+  return portable || !kHasMatrix ? kPortable : rows <= al::max(few, batch_rows(kFew)) ? kFew : kMany;
+}
+
+inline i64 workspace_for(const Layers& layers, i64 rows) {
+  return rows * layers.sides * (2 * i64(kSpan) * layers.k_spans() + 4 * i64(kSpan) * layers.output_spans() + 16) +
+         al::min<i64>(rows, 32) * 4 * kSpan * AL_EXL3_MOST_BLOCKS + 1024;
+}
+
+// So that 31 bits count the stages of all batches, which may have a row each.
+inline i64 most_rows(const Layers& layers, i64 limit) {
+  return al::min(limit, (i64(1) << 30) / (i64(layers.sides) * layers.output_spans() * layers.stages()));
+}
+
+// Rows of some experts, or with no batches, of the one layer.
+struct Routed {
+  Kind kind;
+  int rows, experts;
+  experts::Batch* batches;
+  i32* batch_count;
+
+  int most_batches() const { return batches ? experts::most_groups(rows, experts, batch_rows(kind)) : al::ceil_div(rows, batch_rows(kind)); }
+};
+
+class Steps {
+ public:
+  Steps(const Layers& layers, const Routed& routed, Arena arena, al_stream stream) : routed_(routed), stream_(stream) {
+    const i64 rows = i64(routed.rows) * layers.sides;
+    p_ = {layers, routed.rows, batch_rows(routed.kind), routed.batches, routed.batch_count,
+          arena.take<f16>(rows * layers.k_spans() * kSpan), arena.take<Note>(rows),
+          arena.take<float>(rows * layers.output_spans() * kSpan), arena.take<float>(0), 0, false};
+  }
+
+  // Rotates and multiplies. `from` lacks its product and its parts.
+  al_status multiply(RotateParams from) {
+    int units;
+    if (const al_status status = al::compute_units(&units)) return status;
+    const i64 tiles = i64(routed_.most_batches()) * p_.layers.sides * p_.layers.output_spans();
+    const int places = units * (!al::kGpu ? 1 : routed_.kind == kPortable ? 2 : routed_.kind == kMany ? X_RES_MANY : X_BLOCKS);
+    // Experts' batches differ in their rows, and so in their time. Enough whole tiles even that out.
+    p_.whole_tiles = al::kGpu && p_.batches && tiles >= X_WHOLE * places;
+    p_.blocks = p_.whole_tiles ? tiles : al::min(places, AL_EXL3_MOST_BLOCKS * 32 / al::max(p_.batch_rows, 32));
+
+    const int threads = al::min<i64>(al::ceil_div(p_.layers.k_spans() * kRotateLanes, al::kWave) * al::kWave, kRotateThreads);
+    from.product = p_;
+    from.parts = al::kGpu && p_.rows < units ? al::min<i64>(al::ceil_div(p_.layers.k_spans() * kRotateLanes, threads), 8) : 1;
+    const al_status status = launch(exl3_rotate, {i64(p_.rows) * from.parts, threads, p_.layers.sides}, p_.layers.k, from);
+    al::Kernel<Product>* kernel = &exl3_portable;
+    if constexpr (kHasMatrix) kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
+    return status ? status : launch(*kernel, {p_.blocks, kProductThreads}, i64(p_.layers.k) * p_.layers.outputs, p_);
+  }
+
+  al_status finish(const Values& out, const Values& bias, const Values& gate, experts::Activation activation) const {
+    constexpr int kSpans = al::kGpu ? 4 : 1;
+    return launch(exl3_finish, {al::ceil_div(p_.layers.output_spans(), kSpans), kSpans * kFinishLanes, p_.rows}, p_.layers.outputs,
+                  FinishParams{p_, out, bias, gate, activation});
+  }
+
+  al_status combine(const Values& out, const Values& weights, const experts::Choices& choices, const i32* places) const {
+    const int threads = al::min<i64>(al::ceil_div(choices.top_k * kFinishLanes, al::kWave) * al::kWave, kFinishThreads);
+    return launch(exl3_combine, {p_.layers.output_spans(), threads, p_.rows / choices.top_k}, p_.layers.outputs,
+                  CombineParams{p_, out, weights, choices, places});
+  }
+
+ private:
+  template <class Params>
+  al_status launch(al::Kernel<Params>& kernel, al::Grid grid, i64 row_work, const Params& params) const {
+    grid.early_start = true, grid.bytes = 8 * row_work * p_.rows * p_.layers.sides;
+    return al::launch(kernel, grid, stream_, params);
+  }
+
+  Routed routed_;
+  al_stream stream_;
+  Product p_;
+};
+
+}  // namespace exl3
