@@ -41,6 +41,15 @@ def test_no_built_in_kernel_spills_or_uses_scratch(built_in):
     assert [row for row in built_in if row["spills"] or row["scratch"] or row["dynamic_stack"]] == []
 
 
+def test_exl3_has_matrix_instructions_in_its_matrix_path_alone(built_in):
+    counts = {row["name"].rpartition("_")[2]: row["instructions"] for row in built_in if "exl3_" in row["name"]}
+    if built_in[0]["target"] == "gfx1030":
+        assert counts["portable"]["dot"] and "few" not in counts
+    else:
+        assert counts["few"]["matrix"] and counts["many"]["matrix"]
+    assert not counts["portable"]["matrix"]
+
+
 def test_attention_multiplies_with_matrix_or_dot_instructions(built_in):
     rows = [row for row in built_in if re.search("attention_(narrow|wide)", row["name"])]
     assert len(rows) >= 4

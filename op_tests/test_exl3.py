@@ -5,7 +5,7 @@ import gpu_backend
 import numpy as np
 import pytest
 import support
-from layouts import Guarded, normal
+from layouts import GUARD, Guarded, normal
 from products import BF16, F16, run
 from test_linear import dtype, rng  # noqa: F401  (fixtures)
 from trellises import FORMATS, check, layer
@@ -35,8 +35,15 @@ def path(request, backend):
     return request.param
 
 
-def poisoned(size):
-    return Guarded(np.full(size, 255, np.uint8))
+class Scratch:
+    """As Guarded, for a large workspace that starts as NaNs."""
+
+    def __init__(self, size):
+        self._bytes = np.full(size + 512, GUARD, np.uint8)
+        self.array = self._bytes[256:-256]
+
+    def guards_intact(self):
+        return (self._bytes[:256] == GUARD).all() and (self._bytes[-256:] == GUARD).all()
 
 
 def test_every_format_on_both_sides_of_16_and_32_rows(backend, path, dtype, rng):
@@ -44,11 +51,13 @@ def test_every_format_on_both_sides_of_16_and_32_rows(backend, path, dtype, rng)
     for index, (bits, codebook) in enumerate(FORMATS):
         outputs, k = (100, 120) if backend.small else (300, 600)
         weight = layer(rng, outputs, k, bits, codebook, bias=index % 2)
+        given = normal(rng, (ROWS[-1], k), dtype)
+        exact = reference.layer(given, weight)
         for rows in [ROWS[index % len(ROWS)]] if backend.small and not support.FULL else ROWS:
-            x, out = Guarded(normal(rng, (rows, k), dtype)), Guarded(np.ones((rows, outputs), dtype))
-            workspace = poisoned(exl3.workspace_bytes(rows, outputs, k))
+            x, out = Guarded(given[:rows]), Guarded(np.ones((rows, outputs), dtype))
+            workspace = Scratch(exl3.workspace_bytes(rows, outputs, k))
             run(backend, al.linear, x.array, weight, out=out.array, workspace=workspace.array, path=path)
-            check(out.array, reference.layer(x.array, weight))
+            check(out.array, exact[:rows])
             assert out.guards_intact() and workspace.guards_intact() and x.unchanged()
 
 
@@ -59,9 +68,9 @@ def test_kernels_decode_bit_for_bit(backend, path, rng):
         outputs, rows = (128, 16) if backend.small else (8192 if bits == 8 else 256, 128)
         tiles = layer(rng, outputs, 128, bits, codebook).trellis
         weight = al.Exl3Weight(tiles, np.ones(128, F16), np.ones(outputs, F16), codebook)
-        got = run(backend, al.linear, trellis.hadamard(np.eye(128, dtype=F32))[:rows], weight, path=path)
+        got = run(backend, al.linear, np.sign(trellis.hadamard(np.eye(128, dtype=F32)))[:rows], weight, path=path)
         np.testing.assert_allclose(
-            trellis.hadamard(got.astype(float)), trellis.decode(tiles, codebook)[:rows], rtol=0, atol=4e-6
+            trellis.hadamard(got.astype(float)) / 128**0.5, trellis.decode(tiles, codebook)[:rows], rtol=0, atol=4e-6
         )
 
 
@@ -127,13 +136,13 @@ def test_experts_that_differ_and_some_with_no_rows(backend, path, dtype, rng, co
     ids = rng.permutation([*chosen, len(counts), *[-1] * (5 - len(chosen) % 3)]).reshape(-1, 3)
     weights = np.where((ids >= 0) & (ids < len(counts)), rng.uniform(0.3, 1, ids.shape), np.nan).astype(F32)
     x = normal(rng, (len(ids), hidden), dtype)
-    out, workspace = Guarded(x, "odd pitch"), poisoned(experts.workspace_bytes(*ids.shape))
+    out, workspace = Guarded(x, "odd pitch"), Scratch(experts.workspace_bytes(*ids.shape))
     run(backend, al.moe, x, experts, ids, weights, out=out.array, workspace=workspace.array, path=path, **options)
     check(out.array, reference.moe(x, layers, ids, weights, **options))
     assert out.guards_intact() and workspace.guards_intact()
 
 
-@pytest.mark.parametrize(("tokens", "count", "top_k"), [(2, 20, 11), (1700, 300, 10)])
+@pytest.mark.parametrize(("tokens", "count", "top_k"), [(2, 20, 11), (1700, 70, 10)])
 def test_many_choices_and_more_slots_than_go_at_once(backend, dtype, rng, tokens, count, top_k):
     if tokens > 2 and (backend.small or backend.name == "cpu:x86-64"):
         pytest.skip("too slow")

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from compare_skinny_gemm import MIXTURES, dense_peer
+from compare_skinny_gemm import dense_peer
 from peers import Returned, as_torch, main, recorder
 
 from aiter_lite.arrays.device import Device
@@ -21,6 +21,15 @@ from aiter_lite.ops import trellis
 
 LAYERS = [(4096, 14336), (14336, 4096), (28672, 4096), (8192, 28672)]
 UNTUNED = [(5120, 25600), (18432, 7168)]
+# Qwen3-30B-A3B; Mixtral, whole and an eighth; some experts of DeepSeek-V3, likewise; and untuned, some of GLM-4.5-Air
+EXPERTS = [
+    (2048, 768, 128, 8),
+    (4096, 14336, 8, 2),
+    (4096, 1792, 8, 2),
+    (7168, 2048, 24, 8),
+    (7168, 256, 64, 8),
+    (4096, 1408, 48, 8),
+]
 FOUR_BITS = ["4-mcg", "4-mul1"]
 
 
@@ -86,17 +95,13 @@ def beside_numpy(device: Device, mode: str, shape: Shape) -> Result:
 
 
 def mixtures(rows: Sequence[int]) -> list[Shape]:
-    """With so many rows for each expert, on average. DeepSeek-V3 has a quarter of its experts."""
-    layers = [
-        (hidden, inner, min(count, 128 if hidden < 7168 else 64), top_k)
-        for hidden, inner, count, top_k in MIXTURES.values()
-    ]
-    return [(each * layer[2] // layer[3], *layer) for layer in layers for each in rows]
+    """With so many rows for each expert, on average."""
+    return [(each * layer[2] // layer[3], *layer) for layer in EXPERTS for each in rows]
 
 
 SUITES: dict[str, Callable[[Device], list[Result]]] = {
     "linear": lambda device: beside_bf16(
-        device, FOUR_BITS, [(t, *layer) for layer in LAYERS + UNTUNED for t in (1, 16)]
+        device, FOUR_BITS, [(t, *layer) for layer in LAYERS + UNTUNED for t in (1, 8, 16)]
     ),
     "formats": lambda device: beside_bf16(
         device,

@@ -1,7 +1,7 @@
 """Trellis-coded layers and experts.
 
-A mode is the bits and the codebook, as in `4-mcg`, and takes a shape TOKENSxOUTPUTSxK. With `moe-` before that, it takes
-TOKENSxHIDDENxINNERxEXPERTSxTOPK. With `-portable` after it, the matrix instructions are not used.
+A mode is the bits and the codebook, as in `4-mcg`, and takes a shape TOKENSxOUTPUTSxK. With `moe-` before that, it
+takes TOKENSxHIDDENxINNERxEXPERTSxTOPK. With `-portable` after it, the matrix instructions are not used.
 """
 
 import functools

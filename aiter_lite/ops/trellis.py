@@ -52,10 +52,14 @@ def decode(trellis: Host, codebook: str) -> Host:
     return values.reshape(len(trellis) * TILE, -1)
 
 
+@functools.cache
+def _signs() -> Host:
+    return functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
+
+
 def hadamard(values: Host) -> Host:
     """Of each 128 of the last axis. It is its own inverse."""
-    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 7)
-    spans: Host = values.reshape(-1, SPAN) @ (signs / SPAN**0.5).astype(values.dtype)
+    spans: Host = values.reshape(-1, SPAN) @ (_signs() / SPAN**0.5).astype(values.dtype)
     return spans.reshape(values.shape)
 
 

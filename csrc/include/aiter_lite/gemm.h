@@ -37,8 +37,8 @@ al_status al_gemm_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t exp
                       const void* gate_up_scale, const int64_t* gate_up_layout, const int32_t* gate_up_order,
                       const void* down, const void* down_scale, const int64_t* down_layout, const int32_t* down_order,
                       const void* ids, const int64_t* ids_strides, int ids_are_int64, const void* weights,
-                      const int64_t* weights_strides, int weights_are_float32, int activation, float limit, void* workspace,
-                      int64_t workspace_bytes, al_stream stream);
+                      const int64_t* weights_strides, int weights_are_float32, int activation, float limit,
+                      void* workspace, int64_t workspace_bytes, al_stream stream);
 
 #ifdef __cplusplus
 }

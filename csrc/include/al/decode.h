@@ -100,7 +100,8 @@ AL_DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
   const auto fused = [&](int i) { return _Float16(double(x[i]) * double(y[i]) + double(z[i])); };
   return bit_cast<u32>(Pair{fused(0), fused(1)});
 #else
-  return bit_cast<u32>(Pair{_Float16(__builtin_fmaf16(x[0], y[0], z[0])), _Float16(__builtin_fmaf16(x[1], y[1], z[1]))});
+  return bit_cast<u32>(
+      Pair{_Float16(__builtin_fmaf16(x[0], y[0], z[0])), _Float16(__builtin_fmaf16(x[1], y[1], z[1]))});
 #endif
 #endif
 }
@@ -108,8 +109,11 @@ AL_DEVICE u32 fused_pairs(u32 a, u32 b, u32 c) {
 // The sum of the two fp16 of `a`, and that of `b`, as a pair.
 AL_DEVICE u32 add_halves(u32 a, u32 b) {
 #ifdef AL_SM
-  asm("{.reg .b16 a0, a1, b0, b1; mov.b32 {a0, a1}, %0; mov.b32 {b0, b1}, %1; add.rn.f16 a0, a0, a1; add.rn.f16 b0, b0, b1; "
-      "mov.b32 %0, {a0, b0};}" : "+r"(a) : "r"(b));
+  asm("{.reg .b16 a0, a1, b0, b1; mov.b32 {a0, a1}, %0; mov.b32 {b0, b1}, %1; add.rn.f16 a0, a0, a1; add.rn.f16 b0, "
+      "b0, b1; "
+      "mov.b32 %0, {a0, b0};}"
+      : "+r"(a)
+      : "r"(b));
   return a;
 #else
   using Pair = Vec<_Float16, 2>;

@@ -1,5 +1,5 @@
-// The CPU's product. A vector's lanes are consecutive runs of a tile, and each of a run's four steps gives one vector of
-// weights. Those of a stage's column of tiles are decoded once, and serve all rows of the batch.
+// The CPU's product. A vector's lanes are consecutive runs of a tile, and each of a run's four steps gives one vector
+// of weights. Those of a stage's column of tiles are decoded once, and serve all rows of the batch.
 #include "codebooks.h"
 #include "schedule.h"
 
@@ -7,7 +7,7 @@ namespace exl3 {
 namespace {
 
 constexpr int N = al::max(al::kSimdFloats, 8), kVectors = 64 / N, kRows = batch_rows(kPortable);
-constexpr int kTileRows = kStageDepth / 16, kTileColumns = kSpan / 16, kSteps = 4 * kTileRows;
+constexpr int kStageDepth = 64, kTileRows = kStageDepth / 16, kTileColumns = kSpan / 16, kSteps = 4 * kTileRows;
 using Floats = al::Vec<float, N>;
 using Words = al::Vec<u32, N>;
 
@@ -26,7 +26,9 @@ AL_DEVICE Floats rounded(Floats values) { return (values * 8192.0f + values) - v
 
 AL_DEVICE Words byte_sums(Words words) {
 #ifdef __AVX2__
-  asm("vpmaddubsw %1, %0, %0\n\tvpmaddwd %2, %0, %0" : "+&v"(words) : "v"(Words{} + 0x01010101), "v"(Words{} + 0x00010001));
+  asm("vpmaddubsw %1, %0, %0\n\tvpmaddwd %2, %0, %0"
+      : "+&v"(words)
+      : "v"(Words{} + 0x01010101), "v"(Words{} + 0x00010001));
   return words;
 #else
   const Words pairs = (words & 0x00ff00ff) + (words >> 8 & 0x00ff00ff);
@@ -43,7 +45,8 @@ AL_DEVICE Floats weights_of(Words states, Hash hash) {
     return rounded(__builtin_convertvector(Signed(byte_sums(hashed)), Floats) * slope + (1024 * slope + intercept));
   } else {
     const auto high_half = [](Words bits) {
-      constexpr u32 kFloatKept = 1u << 31 | (kKept & 0x7fff) << 13, kFloatFlipped = ((kFlipped & 0xffff) << 13) + (112 << 23);
+      constexpr u32 kFloatKept = 1u << 31 | (kKept & 0x7fff) << 13,
+                    kFloatFlipped = ((kFlipped & 0xffff) << 13) + (112 << 23);
       return al::bit_cast<Floats>((Words(Signed(bits) >> 3) & kFloatKept) ^ kFloatFlipped);
     };
     return rounded(high_half(hashed) + high_half(hashed << 16));
@@ -72,7 +75,8 @@ class Decoder {
       for (int c = 0; c < kTileColumns; ++c) {
         const u16* tile = trellis + r * tile_row + c * 8 * half_bits_;
         u32* ring = rings.at[c][r] + 16;
-        for (u32 i = 0; i < half_bits_; ++i) al::store(ring + 4 * i, al::load<4>(reinterpret_cast<const u32*>(tile) + 4 * i));
+        for (u32 i = 0; i < half_bits_; ++i)
+          al::store(ring + 4 * i, al::load<4>(reinterpret_cast<const u32*>(tile) + 4 * i));
         al::store(ring - 2, al::load<2>(reinterpret_cast<const u32*>(tile) + 4 * half_bits_ - 2));
       }
     }
@@ -83,12 +87,15 @@ class Decoder {
     for (int v = 0; v < kVectors; ++v) {
       const Words places = places_[v], right = shifts_[v], left = 31 - right;
       for (int r = 0; r < kTileRows; ++r) {
-        const auto word = [&](int back) { return permuted(al::arch::load<Words>(rings.at[column][r] + 16 + firsts_[v] - back), places); };
+        const auto word = [&](int back) {
+          return permuted(al::arch::load<Words>(rings.at[column][r] + 16 + firsts_[v] - back), places);
+        };
         const auto joined = [&](Words high, Words low) { return (high + high) << left | low >> right; };
         const Words middle = word(1), last = joined(middle, word(0));
         const u32 most = bits_after(0, half_bits_);
         const Words first = most <= 16 ? last >> most : joined(word(2), middle) << (32 - most) | last >> most;
-        AL_EACH (j, 4) weights[4 * r + j][v] = weights_of<Mul1>((j ? last >> bits_after(j, half_bits_) : first) & 0xffff, hash_);
+        AL_EACH (j, 4)
+          weights[4 * r + j][v] = weights_of<Mul1>((j ? last >> bits_after(j, half_bits_) : first) & 0xffff, hash_);
       }
     }
   }
@@ -137,18 +144,20 @@ AL_DEVICE void multiply(const Floats (&weights)[kSteps][kVectors], const Inputs*
   Sums sums[kTileColumns][kRows];
   for (auto& column : sums) __builtin_memset(column, 0, segment.rows * sizeof(Sums));
   Rings rings = {};
-  for (int stage = 0; stage < segment.stages; ++stage) {
+  for (int stage = 0; stage < segment.spans * (kSpan / kStageDepth); ++stage) {
     const u16* trellis = segment.trellis + stage * kTileRows * format.tile_row;
     decoder.unroll(trellis, format.tile_row, rings);
     Inputs inputs[kRows];
-    for (int r = 0; r < segment.rows; ++r) spread(segment.x + i64(r) * segment.x_pitch + stage * kStageDepth, inputs[r]);
+    for (int r = 0; r < segment.rows; ++r)
+      spread(segment.x + i64(r) * segment.x_pitch + stage * kStageDepth, inputs[r]);
     for (int column = 0; column < kTileColumns; ++column) {
       AL_EACH (r, kTileRows) {
         const u16* ahead = trellis + (2 * kTileRows + r) * format.tile_row + column * 8 * format.half_bits;
         for (int line = 0; line < format.half_bits; line += 4) al::prefetch(ahead + 8 * line);
       }
       Floats weights[kSteps][kVectors];
-      format.codebook == kMul1 ? decoder.decode<true>(rings, column, weights) : decoder.decode<false>(rings, column, weights);
+      format.codebook == kMul1 ? decoder.decode<true>(rings, column, weights)
+                               : decoder.decode<false>(rings, column, weights);
       int r = 0;
       for (; r + kAtOnce <= segment.rows; r += kAtOnce) multiply<kAtOnce>(weights, inputs + r, sums[column] + r);
       for (; r < segment.rows; ++r) multiply<1>(weights, inputs + r, sums[column] + r);

@@ -11,15 +11,19 @@ namespace exl3 {
 template <int HalfBits, bool Mul1>
 class Decoder {
  public:
+  static constexpr bool kNibbles = HalfBits == 8;
+
   // One of the lane's runs, in any tile.
   struct Run {
     u32 offsets[3], shift;  // of its last word and the two before, in bytes
   };
 
-  AL_DEVICE explicit Decoder(const Format& format) : half_bits_(HalfBits ? HalfBits : format.half_bits), hash_(Hash::of(Mul1 ? kMul1 : format.codebook)) {}
+  AL_DEVICE explicit Decoder(const Format& format)
+      : half_bits_(HalfBits ? HalfBits : format.half_bits), hash_(Hash::of(Mul1 ? kMul1 : format.codebook)) {}
 
   AL_DEVICE Run run(u32 column, u32 p) const {
-    const RunEnd end = HalfBits == 8 ? RunEnd{int(column % 8 * 4 + p), column < 8 ? 16 : 0} : RunEnd::of(run_of(column, p), half_bits_);
+    const RunEnd end = HalfBits == 8 ? RunEnd{int(column % 8 * 4 + p), column < 8 ? 16 : 0}
+                                     : RunEnd::of(run_of(column, p), half_bits_);
     Run found{{}, u32(end.shift)};
     AL_EACH (back, 3) found.offsets[back] = 4 * (end.word - back + (end.word < back ? 4 * half_bits_ : 0));
     return found;
@@ -31,7 +35,10 @@ class Decoder {
     const u32 last = al::funnel(word(1), word(0), run.shift);
     u32 states[4];
     if constexpr (HalfBits == 8) {
-      AL_EACH (j, 4) states[j] = al::pick_bytes(j % 2 ? last : last >> 4, 0, j < 2, 1 + (j < 2), 4, 4);
+      AL_EACH (j, 4) {  // a shift to the left can run on the pipe that multiplies, which only mul1 keeps busy
+        const int byte = (j < 2) + (j % 2 == 0 && !Mul1);
+        states[j] = al::pick_bytes(j % 2 ? last : Mul1 ? last >> 4 : last << 4, 0, byte, byte + 1, 4, 4);
+      }
     } else {
       states[0] = al::funnel(al::funnel(word(2), word(1), run.shift), last, bits_after(0, half_bits_)) & 0xffff;
       AL_EACH (j, 3) states[j + 1] = al::sixteen_bits(last, bits_after(j + 1, half_bits_));

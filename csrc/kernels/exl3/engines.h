@@ -2,7 +2,7 @@
 //
 //   kColumns, column(i); kPacks, pack(j)   the columns of a tile that a lane decodes, and the packs of 8 inputs
 //   kPitch                                 bytes from one row of x to the next in LDS, padded against bank conflicts
-//   kGroupRows                             rows are taken so many at a time, and only as far as the batch has them
+//   kGroupRows                             rows are taken so many at a time, as far as `rows` goes
 #pragma once
 
 #include <al/matrix.h>
@@ -13,13 +13,13 @@ namespace exl3 {
 
 constexpr int kWaveTiles = 2;
 
-template <int Rows>
+template <int Rows, int Depth>
 class MatrixEngine {
   static constexpr int kSide = al::matrix::kColumns;
 
  public:
   static constexpr int kColumns = al::matrix::kLaneRows, kPacks = al::matrix::kLanePacks / al::matrix::kTwins;
-  static constexpr int kPitch = 2 * kStageDepth + (kSide == 8 ? 64 : 16), kGroupRows = 16;
+  static constexpr int kPitch = 2 * Depth + (kSide == 8 ? 64 : 16), kGroupRows = 16;
   using Decoded = al::matrix::Operand<f16, kColumns, kPacks>;
 
   static AL_DEVICE int column(int i) { return al::matrix::row(i); }
@@ -30,11 +30,13 @@ class MatrixEngine {
     AL_EACH (t, kWaveTiles) weights[t] = al::matrix::join_twins(decoded[t]);
     x += al::matrix::column(0) * kPitch + al::matrix::depth_lane() * al::matrix::kLanePacks * 16;
     AL_EACH (group, Rows / kGroupRows) {
-      if (group && group * kGroupRows >= rows) break;
+      if (group && group * kGroupRows >= rows) continue;
       AL_EACH (part, kGroupRows / kSide) {
         const int n = group * (kGroupRows / kSide) + part;
+        if (n == 1 && rows <= kSide) continue;
         al::matrix::B<f16> inputs;
-        AL_EACH (j, al::matrix::kLanePacks) inputs.at[0][j] = al::load<8>(reinterpret_cast<const f16*>(x + n * kSide * kPitch) + 8 * j);
+        AL_EACH (j, al::matrix::kLanePacks)
+          inputs.at[0][j] = al::load<8>(reinterpret_cast<const f16*>(x + n * kSide * kPitch) + 8 * j);
         AL_EACH (t, kWaveTiles) al::matrix::multiply(sums_[t][n], weights[t], inputs);
       }
     }
@@ -55,10 +57,10 @@ class MatrixEngine {
 };
 
 // Four neighbouring lanes share a column.
-template <int Rows>
+template <int Rows, int Depth>
 class DotEngine {
  public:
-  static constexpr int kColumns = 64 / al::kWave, kPacks = 1, kPitch = 2 * kStageDepth, kGroupRows = 2;
+  static constexpr int kColumns = 64 / al::kWave, kPacks = 1, kPitch = 2 * Depth, kGroupRows = 2;
   using Decoded = al::matrix::Operand<f16, kColumns, kPacks>;
 
   static AL_DEVICE int column(int i) { return al::matrix::lane() / 4 + 8 * i; }
@@ -66,7 +68,7 @@ class DotEngine {
 
   AL_DEVICE void multiply(const Decoded (&decoded)[kWaveTiles], const u8* x, int rows) {
     AL_EACH (group, Rows / kGroupRows) {
-      if (group && group * kGroupRows >= rows) break;
+      if (group && group * kGroupRows >= rows) continue;
       AL_EACH (part, kGroupRows) {
         const int row = group * kGroupRows + part;
         const auto inputs = al::load<8>(reinterpret_cast<const f16*>(x + row * kPitch) + 8 * pack(0));
@@ -78,7 +80,7 @@ class DotEngine {
 
   AL_DEVICE void store(float* to, u32 pitch, int rows) const {
     AL_EACH (row, Rows) {
-      if (row >= rows) break;
+      if (row >= rows) continue;
       AL_EACH (t, kWaveTiles)
         AL_EACH (i, kColumns) {
           const float sum = al::wave_reduce(al::Sum{}, sums_[row][t][i], 4);

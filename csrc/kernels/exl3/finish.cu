@@ -1,99 +1,105 @@
-// The steps after a product.
-#define AL_RESIDENT_BLOCKS 2
+// The steps after a product. With AL_SHARED_TILES, many blocks shared each tile: then more lanes take a span, and load
+// more parts at once.
+#define AL_RESIDENT_BLOCKS (AL_SHARED_TILES ? 2 : 3)
 #include "schedule.h"
 #include "spans.h"
 
 namespace exl3 {
 namespace {
 
-using Own = Span<kFinishLanes>;
+constexpr int kLanes = finish_lanes(AL_SHARED_TILES);
+using Own = Span<kLanes, al::kGpu ? 4 : 8>;
 
-// A span of a layer's outputs for one row. It is zeros for a row in no batch, and past the layer's width.
+// A span of a layer's outputs for one row, or zeros for a row in no batch. Only the sums need waiting for.
 AL_DEVICE Own outputs_of(const Product& p, const Schedule& schedule, int side, int row, u32 span) {
-  constexpr int kAtOnce = al::kGpu ? 8 : 1;
+  constexpr int kAtOnce = AL_SHARED_TILES ? 17 : 1;
   const Note note = p.notes[side * p.rows + row];
   const bool exists = note.batch >= 0;
-  const auto sharers = exists ? schedule.sharers(p, note.batch, side, span) : Schedule::Sharers{};
+  const auto sharers = exists && !p.whole_tiles ? schedule.sharers(p, note.batch, side, span) : Schedule::Sharers{};
   const i64 first_scale = ((i64(note.expert) * p.layers.sides + side) * p.layers.output_spans() + span) * kSpan;
+  const auto floats = [](const float* from, int v)
+                          AL_INLINE { return al::widen(al::load<Own::N>(from + Own::column(v))); };
+  const auto halves = [&](const f16* from, int v)
+                          AL_INLINE { return al::load<Own::N>(from + first_scale + Own::column(v)); };
   al::Pack<f16, Own::N> scales[Own::kVectors];
+  Own::each([&](int v) AL_INLINE { scales[v] = halves(p.layers.svh, v); });
+  al::wait_for_inputs();
   Own own;
+  Own::each([&](int v) AL_INLINE { own.at[v] = floats(Schedule::sums(p, side * p.rows + row, span), v); });
   AL_NO_UNROLL
-  for (int v = 0; v < Own::kVectors; ++v) {
-    scales[v] = al::load<Own::N>(p.layers.svh + first_scale + Own::column(v));
-    own.at[v] = exists ? al::widen(al::load<Own::N>(Schedule::sums(p, side * p.rows + row, span) + Own::column(v))) : Own::Floats{};
-    AL_NO_UNROLL
-    for (u32 begun = sharers.first; begun < sharers.end; begun += kAtOnce) {
+  for (u32 begun = sharers.first; begun < sharers.end; begun += kAtOnce) {
+    Own::each([&](int v) AL_INLINE {
       Own::Floats parts[kAtOnce];
+      AL_EACH (i, kAtOnce) parts[i] = floats(Schedule::extra(p, al::min(begun + i, sharers.end - 1), note.place), v);
       AL_EACH (i, kAtOnce)
-        parts[i] = al::widen(al::load<Own::N>(Schedule::extra(p, al::min(begun + i, sharers.end - 1), note.place) + Own::column(v)));
-      AL_EACH (i, kAtOnce) own.at[v] += parts[i] * float(begun + i < sharers.end);  // with a branch, the loads would not overlap
-    }
+        own.at[v] += parts[i] * float(begun + i < sharers.end);  // with a branch, they would not overlap
+    });
   }
   own.transform();
-  AL_NO_UNROLL
-  for (int v = 0; v < Own::kVectors; ++v) {
-    own.at[v] = own.at[v] * al::widen(scales[v]) * note.factor;
-    if (p.layers.bias) own.at[v] += al::widen(al::load<Own::N>(p.layers.bias + first_scale + Own::column(v)));
-    if (!exists) own.at[v] = Own::Floats{};
-  }
-  return own;
+  Own::each([&](int v) AL_INLINE { own.at[v] = own.at[v] * al::widen(scales[v]) * note.factor; });
+  if (p.layers.bias) Own::each([&](int v) AL_INLINE { own.at[v] += al::widen(halves(p.layers.bias, v)); });
+  return exists ? own : Own{};
 }
 
+// block_y() is the row. Two sides are a gate and an up, and pass through the activation.
 AL_DEVICE void finish(const FinishParams& p) {
   const Product& product = p.product;
-  const u32 spans = product.layers.output_spans(), wanted = al::block_x() * (al::threads_x() / kFinishLanes) + u32(al::thread_x()) / kFinishLanes;
-  const u32 span = al::min(wanted, spans - 1), row = al::block_y();
+  const u32 wanted = (al::block_x() * u32(al::threads_x()) + al::thread_x()) / kLanes;
+  const u32 span = al::min(wanted, product.layers.output_spans() - 1), row = al::block_y();
   const Schedule schedule(product);
-  Own own;
+  Own own = {};
   AL_NO_UNROLL
   for (int side = 0; side < product.layers.sides; ++side) {
     const Own next = outputs_of(product, schedule, side, row, span);
-    for (int v = 0; v < Own::kVectors; ++v) own.at[v] = side ? experts::swiglu(own.at[v], next.at[v], p.activation) : next.at[v];
+    if (side) Own::each([&](int v) AL_INLINE { own.at[v] = experts::swiglu(own.at[v], next.at[v], p.activation); });
+    if (!side) own = next;
   }
-  AL_NO_UNROLL
-  for (int v = 0; wanted == span && v < Own::kVectors; ++v) {
-    const int column = span * kSpan + Own::column(v), count = product.layers.outputs - column;
-    if (p.bias.data) own.at[v] += read<Own::N>(p.bias, row, column, count);
-    if (p.gate.data) own.at[v] *= read<1>(p.gate, row, 0, 1)[0];
-    write(p.out, row, column, count, own.at[v]);
-  }
+  const Row out(p.out, row), bias(p.bias, row);
+  const float gate = p.gate.data ? Row(p.gate, row).read<1>(0, 1)[0] : 1;
+  Own::each([&](int v) AL_INLINE {
+    const int column = wanted * kSpan + Own::column(v), count = product.layers.outputs - column;
+    if (p.bias.data) own.at[v] += bias.read<Own::N>(column, count);
+    out.write(column, count, own.at[v] * gate);
+  });
 }
 
-// The lanes of a block take turns at a token's choices, and then those are added in a fixed order.
+// block_y() is the token. Sets of kTurnThreads take turns at its choices, and then those are added in a fixed order.
 AL_DEVICE void combine(const CombineParams& p) {
-  AL_SHARED Own shared[kFinishThreads];
-  const int token = al::block_y(), top_k = p.choices.top_k, turns = al::threads_x() / kFinishLanes;
+  AL_SHARED Own::Floats shared[Own::kVectors][kFinishThreads];
+  const int token = al::block_y(), top_k = p.choices.top_k, turns = u32(al::threads_x()) / kTurnThreads;
+  const u32 wanted = (al::block_x() * kTurnThreads + u32(al::thread_x()) % kTurnThreads) / kLanes;
+  const u32 span = al::min(wanted, p.product.layers.output_spans() - 1);
   const Schedule schedule(p.product);
   Own total = {};
   AL_NO_UNROLL
   for (int begun = 0; begun < top_k; begun += turns) {
-    const int wanted = begun + u32(al::thread_x()) / kFinishLanes, choice = al::min(wanted, top_k - 1);
-    const bool used = wanted == choice && experts::expert_of(p.choices, token, choice) >= 0;
-    const float weight = read<1>(p.weights, token, choice, 1)[0];
-    const Own own = outputs_of(p.product, schedule, 0, used ? p.places[token * top_k + choice] : 0, al::block_x());
-    for (int v = 0; used && v < Own::kVectors; ++v) total.at[v] += own.at[v] * weight;
+    const int own_choice = begun + u32(al::thread_x()) / kTurnThreads, choice = al::min(own_choice, top_k - 1);
+    const int place = p.places[token * top_k + choice];
+    const bool used = own_choice == choice && experts::expert_of(p.choices, token, choice) >= 0;
+    const float weight = Row(p.weights, token).read<1>(choice, 1)[0];
+    const Own own = outputs_of(p.product, schedule, 0, used ? place : 0, span);
+    if (used) Own::each([&](int v) AL_INLINE { total.at[v] += own.at[v] * weight; });
   }
-  shared[al::thread_x()] = total;
+  Own::each([&](int v) AL_INLINE { shared[v][al::thread_x()] = total.at[v]; });
   al::barrier();
+  if (al::thread_x() >= kTurnThreads) return;
   AL_NO_UNROLL
-  for (int v = 0; al::thread_x() < kFinishLanes && v < Own::kVectors; ++v) {
-    for (int turn = 1; turn < turns; ++turn) total.at[v] += shared[turn * kFinishLanes + al::thread_x()].at[v];
-    const int column = al::block_x() * kSpan + Own::column(v);
-    write(p.out, token, column, p.product.layers.outputs - column, total.at[v]);
-  }
+  for (int turn = 1; turn < turns; ++turn)
+    Own::each([&](int v) AL_INLINE { total.at[v] += shared[v][turn * kTurnThreads + al::thread_x()]; });
+  const Row out(p.out, token);
+  Own::each([&](int v) AL_INLINE {
+    const int column = wanted * kSpan + Own::column(v);
+    out.write(column, p.product.layers.outputs - column, total.at[v]);
+  });
 }
 
 }  // namespace
 }  // namespace exl3
 
-// block_y() is the row. Two sides are a gate and an up, and pass through the activation.
-AL_KERNEL(exl3_finish, p) {
-  al::wait_for_inputs();
-  exl3::finish(p);
-}
-
-// block_x() is the span, and block_y() the token.
-AL_KERNEL(exl3_combine, p) {
-  al::wait_for_inputs();
-  exl3::combine(p);
-}
+#if AL_SHARED_TILES
+AL_KERNEL(exl3_finish_shared, p) { exl3::finish(p); }
+AL_KERNEL(exl3_combine_shared, p) { exl3::combine(p); }
+#else
+AL_KERNEL(exl3_finish, p) { exl3::finish(p); }
+AL_KERNEL(exl3_combine, p) { exl3::combine(p); }
+#endif

@@ -1,7 +1,6 @@
-// A GPU's product, of the kind AL_KIND. The coded tiles and x come through LDS; each wave decodes its own columns' tiles
-// once, into registers, for all rows of the batch.
-#include "exp.h"
-#define AL_RESIDENT_BLOCKS (AL_KIND == 2 ? 2 : AL_KIND == 1 ? X_RES_MANY : X_RES)
+// A GPU's product, of the kind AL_KIND. The coded tiles and x come through LDS; each wave decodes its own columns'
+// tiles once, into registers, for all rows of the batch.
+#define AL_RESIDENT_BLOCKS exl3::resident(exl3::Kind(AL_KIND))
 #include "decoder.h"
 #include "engines.h"
 
@@ -9,29 +8,37 @@ namespace exl3 {
 namespace {
 
 constexpr Kind kKind = Kind(AL_KIND);
+constexpr int kStageDepth = al::kCopiesToShared && kKind == kFew ? 128 : 64;
 constexpr int kRows = batch_rows(kKind), kTileRows = kStageDepth / 16, kTileColumns = kSpan / 16;
-using Engine = al::Pick<kKind == kPortable, DotEngine<kRows>, MatrixEngine<kRows>>;
+using Engine = al::Pick<kKind == kPortable, DotEngine<kRows, kStageDepth>, MatrixEngine<kRows, kStageDepth>>;
 
 // Tiles lie as far apart as those of 8 bits must, so that no address depends on the bitrate.
 struct alignas(16) Stage {
   u8 tiles[kTileRows][kTileColumns][256], x[kRows * Engine::kPitch];
 };
 
-constexpr int kStages = al::kCopiesToShared && kKind == kFew ? X_STAGES : 2;
+union Shared {
+  Stage stages[2];
+  u8 least[kKind == kFew && al::kMaxCluster > 1 ? 46 << 10 : 1];  // if a fifth block fitted, some units would get three
+};
 
 // A thread's part in filling stages, in pieces of 16 bytes. Without copies in the background, they wait in registers.
 class Feed {
   static constexpr int kRowPieces = kTileColumns * 16, kRowsAtOnce = kProductThreads / kRowPieces;  // of tiles, at most
-  static constexpr int kXRowsAtOnce = kProductThreads / 8, kTilePasses = kTileRows / kRowsAtOnce, kXPasses = al::ceil_div(kRows, kXRowsAtOnce);
+  static constexpr int kXPieces = kStageDepth / 8, kXRowsAtOnce = kProductThreads / kXPieces,
+                       kTilePasses = kTileRows / kRowsAtOnce, kXPasses = al::ceil_div(kRows, kXRowsAtOnce);
 
  public:
   AL_DEVICE explicit Feed(const Segment& segment) : tile_row_(2 * segment.format.tile_row) {
-    const u32 thread = al::thread_x(), piece = thread % kRowPieces, row = thread / kRowPieces, half_bits = segment.format.half_bits;
+    const u32 thread = al::thread_x(), piece = thread % kRowPieces, row = thread / kRowPieces,
+              half_bits = segment.format.half_bits;
     const u32 tile = piece / half_bits;
-    has_tile_ = tile < kTileColumns, tile_place_ = row * sizeof(Stage::tiles[0]) + tile * 256 + (piece - tile * half_bits) * 16;
+    has_tile_ = tile < kTileColumns,
+    tile_place_ = row * sizeof(Stage::tiles[0]) + tile * 256 + (piece - tile * half_bits) * 16;
     tiles_ = reinterpret_cast<const u8*>(segment.trellis) + al::u64(row) * tile_row_ + piece * 16;
-    x_ = reinterpret_cast<const u8*>(segment.x) + x_thread() / 8 * 2 * segment.x_pitch + x_thread() % 8 * 16;
-    x_pitch_ = 2 * segment.x_pitch, x_rows_ = segment.rows - x_thread() / 8;
+    x_ = reinterpret_cast<const u8*>(segment.x) + x_thread() / kXPieces * 2 * segment.x_pitch +
+         x_thread() % kXPieces * 16;
+    x_pitch_ = 2 * segment.x_pitch, x_rows_ = segment.rows - x_thread() / kXPieces;
   }
 
   AL_DEVICE void start_tiles(Stage& stage) {
@@ -45,18 +52,20 @@ class Feed {
   AL_DEVICE void start_x(Stage& stage) {
     if (x_rows_ <= 0) return;
     AL_EACH (pass, kXPasses) {
-      if (pass * kXRowsAtOnce < x_rows_) start(held_x_[pass], x_place(stage, pass), al::step_on(x_, pass * kXRowsAtOnce, x_pitch_));
+      if (pass * kXRowsAtOnce < x_rows_)
+        start(held_x_[pass], x_place(stage, pass), al::step_on(x_, pass * kXRowsAtOnce, x_pitch_));
     }
     x_ += 2 * kStageDepth;
   }
 
   // Rows of x past the batch's last become zeros here. Copies leave them as they were, which harms no sum that is kept.
   AL_DEVICE void land(Stage& stage) const {
+    al::wait_for_copies<0>();
     AL_EACH (pass, al::kCopiesToShared ? 0 : kTilePasses) {
       if (has_tile_) al::store(tile_place(stage, pass), held_tiles_[pass]);
     }
     AL_EACH (pass, al::kCopiesToShared ? 0 : kXPasses) {
-      if (pass * kXRowsAtOnce + x_thread() / 8 < kRows) al::store(x_place(stage, pass), held_x_[pass]);
+      if (pass * kXRowsAtOnce + x_thread() / kXPieces < kRows) al::store(x_place(stage, pass), held_x_[pass]);
     }
   }
 
@@ -69,7 +78,7 @@ class Feed {
   template <class Byte>
   static AL_DEVICE void start(Piece& held, Byte* to, const u8* from) {
     if constexpr (al::kCopiesToShared) {
-      al::copy_to_shared<16, X_CA>(to, from, true);
+      al::copy_to_shared(to, from, true);
     } else {
       held = al::load<16>(from);
     }
@@ -79,7 +88,7 @@ class Feed {
     return reinterpret_cast<u8*>(&stage) + tile_place_ + pass * kRowsAtOnce * sizeof(Stage::tiles[0]);
   }
   static AL_DEVICE u8* x_place(Stage& stage, int pass) {
-    return stage.x + (pass * kXRowsAtOnce + x_thread() / 8) * Engine::kPitch + x_thread() % 8 * 16;
+    return stage.x + (pass * kXRowsAtOnce + x_thread() / kXPieces) * Engine::kPitch + x_thread() % kXPieces * 16;
   }
 
   const u8 *tiles_, *x_;
@@ -89,30 +98,34 @@ class Feed {
   Piece held_tiles_[kTilePasses] = {}, held_x_[kXPasses] = {};
 };
 
+// AMD's compiler would load for all steps first, and run out of registers.
+constexpr bool kUnrolls = al::kCopiesToShared && kKind != kPortable;
+
 template <class Decoder>
-AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed& feed, Stage (&stages)[kStages], Engine& engine) {
+AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed& feed, Stage (&stages)[2],
+                           Engine& engine, int rows) {
   typename Decoder::Run runs[Engine::kColumns][Engine::kPacks];
   AL_EACH (i, Engine::kColumns)
     AL_EACH (j, Engine::kPacks) runs[i][j] = decoder.run(Engine::column(i), Engine::pack(j));
   AL_NO_UNROLL
-  for (int left = segment.stages, turn = 0, free = kStages - 1; left > 0; --left, free = turn, turn = turn + 1 < kStages ? turn + 1 : 0) {
+  for (int left = segment.spans * (kSpan / kStageDepth), turn = 0; left > 0; --left, turn ^= 1) {
     feed.land(stages[turn]);
-    al::await_copies<kStages - 2>();
     al::shared_barrier();
-    if (left >= kStages) feed.start_tiles(stages[free]), feed.start_x(stages[free]);
-    al::end_copies();
+    if (left > 1) feed.start_tiles(stages[turn ^ 1]), feed.start_x(stages[turn ^ 1]);
     const auto step = [&](int number) AL_INLINE {
       Engine::Decoded decoded[kWaveTiles];
       AL_EACH (t, kWaveTiles)
         AL_EACH (i, Engine::kColumns)
           AL_EACH (j, Engine::kPacks) {
             al::Elements<al::Vec<u32, 2>, 2> halves;
-            AL_EACH (half, 2) halves.at[half] = decoder.decode(stages[turn].tiles[2 * number + half][al::wave_number() * kWaveTiles + t], runs[i][j]);
+            AL_EACH (half, 2)
+              halves.at[half] =
+                  decoder.decode(stages[turn].tiles[2 * number + half][al::wave_number() * kWaveTiles + t], runs[i][j]);
             decoded[t].at[i][j] = al::bit_cast<al::Pack<f16, 8>>(halves);
           }
-      engine.multiply(decoded, stages[turn].x + 64 * number, segment.rows);
+      engine.multiply(decoded, stages[turn].x + 64 * number, rows);
     };
-    if constexpr (kKind == kFew && al::kCopiesToShared) {
+    if constexpr (kUnrolls) {
       AL_EACH (number, kStageDepth / 32) step(number);
     } else {
       AL_NO_UNROLL
@@ -123,19 +136,24 @@ AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed&
 
 // The kernel before is `rotate`, so all but the rotated x may be read without waiting for it.
 AL_DEVICE void run(const Product& p) {
-  AL_SHARED Stage stages[kStages];
+  AL_SHARED Shared shared;
+  auto& stages = shared.stages;
   Schedule(p).each_segment(p, [&](const Segment& segment) AL_INLINE {
     Feed feed(segment);
-    AL_EACH (ahead, kStages - 1) {
-      if (ahead < segment.stages) feed.start_tiles(stages[ahead]);
-    }
+    feed.start_tiles(stages[0]);
     al::wait_for_inputs();
-    AL_EACH (ahead, kStages - 1) {
-      if (ahead < segment.stages) feed.start_x(stages[ahead]);
-      al::end_copies();
-    }
+    feed.start_x(stages[0]);
     Engine engine;
-    with_decoder<kKind != kPortable>(segment.format, [&](const auto& decoder) AL_INLINE { take_stages(segment, decoder, feed, stages, engine); });
+    with_decoder<kKind != kPortable>(segment.format, [&](auto decoder) AL_INLINE {
+      const auto take = [&](int rows) AL_INLINE { take_stages(segment, decoder, feed, stages, engine, rows); };
+      if constexpr (!kUnrolls || !decltype(decoder)::kNibbles) {
+        take(kKind == kPortable ? segment.rows : al::max(segment.rows, 16));
+      } else if constexpr (kKind == kFew) {  // with no branch on the rows, multiplies overlap decoding
+        segment.rows <= 8 ? take(8) : take(16);
+      } else {
+        segment.rows <= 16 ? take(16) : segment.rows <= 32 ? take(32) : segment.rows <= 48 ? take(48) : take(64);
+      }
+    });
     engine.store(segment.sums + al::wave_number() * kWaveTiles * 16, segment.sums_pitch, segment.rows);
     al::shared_barrier();
   });

@@ -2,8 +2,11 @@
 //
 //   rotate    x * suh, and the Hadamard transform, into fp16
 //   product   times the decoded trellis, into fp32 sums
-//   finish    the second transform, svh and the bias, and for experts the activation; or `combine`, for their weighted sum
+//   finish    the second transform, svh and the bias, and for experts the activation; or `combine`, for their weighted
+//   sum
 #pragma once
+
+#include <al/divisor.h>
 
 #include "../experts/activation.h"
 #include "../experts/sorting.h"
@@ -17,8 +20,7 @@ using al::u16;
 using al::u32;
 using al::u8;
 
-constexpr int kSpan = 128;       // of a transform; also the outputs of a product's block
-constexpr int kStageDepth = 64;  // the inputs that it takes at a time
+constexpr int kSpan = 128;  // of a transform; also the outputs of a tile, and the inputs in which it is dealt out
 
 // As the C ABI has it.
 enum Codebook { k3Inst, kMcg, kMul1 };
@@ -29,6 +31,7 @@ struct Format {
 // A matrix of f16, of bf16 if it is `brain`, or of fp32 if it is `wide`.
 struct Values : experts::Table {
   bool brain;
+  bool in_packs;  // whether its rows are whole, aligned packs of 8
 };
 
 // `sides` projections for each expert, or one layer.
@@ -41,40 +44,41 @@ struct Layers {
 
   constexpr u32 k_spans() const { return u32(k + kSpan - 1) / kSpan; }
   constexpr u32 output_spans() const { return u32(outputs + kSpan - 1) / kSpan; }
-  constexpr u32 stages() const { return k_spans() * (kSpan / kStageDepth); }
 };
 
 // What `rotate` found out about a row.
 struct alignas(16) Note {
   i32 batch;  // -1 if it is in none
   i32 expert, place;
-  float factor;  // that undoes its scaling into the range of fp16
+  float factor;  // that undoes its scaling into the range of fp16, and normalises both transforms
 };
 
 // Rows are multiplied in batches, which share an expert. A tile is a batch, a side and a span of outputs. All tiles'
-// stages in a row are dealt out evenly to the blocks. The first of a tile's blocks writes `sums`, and any other its
-// own part of `extras`.
+// spans of inputs in a row are dealt out evenly to the blocks. The first of a tile's blocks writes `sums`, and any
+// other its own part of `extras`.
 struct Product {
   Layers layers;
-  int rows, batch_rows;
+  int rows, batch_log2;
   const experts::Batch* batches;  // null if the rows are simply cut in turn
-  const i32* batch_count;
+  const i32 *batch_count, *batch_of;
   f16* rotated;   // [sides, rows, K], in the order of operand_place
   Note* notes;    // [sides, rows]
   float* sums;    // [sides, rows, N]
-  float* extras;  // [blocks, min(rows, batch_rows), kSpan]
+  float* extras;  // [blocks, min(rows, batch_rows()), kSpan]
   u32 blocks;
   bool whole_tiles;  // each block takes one, and there are no extras
+
+  constexpr int batch_rows() const { return 1 << batch_log2; }
 };
 
 struct RotateParams {
   Product product;
   Values x;
   bool silu;
-  // Row r comes from row sources[r] / per_source of x, or from row r if that is null.
-  const i32* sources;
-  int per_source, x_rows;
-  int parts;  // blocks for each row
+  const i32* sources;  // row r comes from row by_source.divide(sources[r]) of x, or from row r if this is null
+  al::Divisor by_source;
+  int x_rows;
+  int parts_log2, block_sides;
 };
 
 struct FinishParams {
@@ -93,13 +97,14 @@ struct CombineParams {
 struct CutParams {
   const i32* bounds;
   int experts, first, rows, batch_rows, most_batches;
-  experts::Batch* batches;
-  i32* batch_count;
+  experts::Sorted sorted;
 };
 
 // A transform's values are spread over some lanes.
-constexpr int kRotateLanes = al::kGpu ? 16 : 1, kFinishLanes = al::kGpu ? 32 : 1;
-constexpr int kRotateThreads = al::block_size(512), kFinishThreads = al::block_size(256);
+constexpr int kRotateLanes = al::kGpu ? 8 : 1, kTurnThreads = al::block_size(32);
+constexpr int finish_lanes(bool shared_tiles) { return !al::kGpu ? 1 : shared_tiles ? 32 : 8; }
+
+constexpr int kRotateThreads = al::block_size(896), kFinishThreads = al::block_size(256);
 constexpr int kProductThreads = al::block_size(4 * al::kWave);
 
 #if defined(AL_SM) || AL_GFX >= 11 || AL_MFMA
@@ -110,7 +115,10 @@ constexpr bool kHasMatrix = false;
 
 enum Kind { kFew, kMany, kPortable };  // of product kernel. The first two use the matrix tile
 
-constexpr int batch_rows(Kind kind) { return kind == kFew ? 16 : kind == kMany ? 64 : 32; }
+constexpr int batch_rows(Kind kind) { return !al::kGpu ? 32 : kind == kMany ? 64 : 16; }
+
+// Blocks that a compute unit runs at once.
+constexpr int resident(Kind kind) { return !al::kGpu ? 1 : kind == kFew ? 4 : 3; }
 
 }  // namespace exl3
 
@@ -120,4 +128,6 @@ AL_DECLARE_KERNEL(exl3_few, exl3::Product, exl3::kProductThreads);
 AL_DECLARE_KERNEL(exl3_many, exl3::Product, exl3::kProductThreads);
 AL_DECLARE_KERNEL(exl3_portable, exl3::Product, exl3::kProductThreads);
 AL_DECLARE_KERNEL(exl3_finish, exl3::FinishParams, exl3::kFinishThreads);
+AL_DECLARE_KERNEL(exl3_finish_shared, exl3::FinishParams, exl3::kFinishThreads);
+AL_DECLARE_KERNEL(exl3_combine_shared, exl3::CombineParams, exl3::kFinishThreads);
 AL_DECLARE_KERNEL(exl3_combine, exl3::CombineParams, exl3::kFinishThreads);

@@ -1,4 +1,4 @@
-// Which block of a product takes which stages of which tile, and where its sums go.
+// Which block of a product takes which inputs of which tile, and where its sums go.
 #pragma once
 
 #include "params.h"
@@ -9,23 +9,23 @@ namespace exl3 {
 // In each 32 rotated inputs, pack p of 8 has run p of the first tile and then that of the second.
 constexpr u32 operand_place(u32 input) { return input / 32 * 32 + input / 2 % 4 * 8 + input / 8 % 4 * 2 + input % 2; }
 
-// Stages of one tile.
+// Spans of inputs of one tile.
 struct Segment {
   Format format;
-  const u16* trellis;  // at its first stage and column
+  const u16* trellis;  // at its first input and column
   const f16* x;        // likewise, at its first row
   float* sums;
   u32 sums_pitch, x_pitch;
-  int rows, stages;
+  int rows, spans;
 };
 
 class Schedule {
  public:
-  AL_DEVICE explicit Schedule(const Product& p) : stages_(p.layers.stages()) {
-    constexpr u32 kLeastShare = 4;
-    const u32 batches = p.batches ? *p.batch_count : u32(p.rows + p.batch_rows - 1) / p.batch_rows;
-    total_ = batches * p.layers.sides * p.layers.output_spans() * stages_;
-    share_ = p.whole_tiles ? stages_ : al::max((total_ + p.blocks - 1) / p.blocks, kLeastShare);
+  AL_DEVICE explicit Schedule(const Product& p) : depth_(p.layers.k_spans()) {
+    constexpr u32 kLeastShare = 2;
+    const u32 batches = p.batches ? *p.batch_count : (p.rows + p.batch_rows() - 1) >> p.batch_log2;
+    total_ = batches * p.layers.sides * p.layers.output_spans() * depth_;
+    share_ = p.whole_tiles ? depth_ : al::max((total_ + p.blocks - 1) / p.blocks, kLeastShare);
   }
 
   // Calls visit(segment) for each of this block's.
@@ -35,17 +35,20 @@ class Schedule {
     AL_NO_UNROLL
     for (u32 at = al::block_x() * share_; at < end;) {
       const Product& p = al::reread(given);
-      const u32 tile = at / stages_, first = at - tile * stages_, count = al::min(stages_ - first, end - at);
+      const u32 tile = at / depth_, first = at - tile * depth_, count = al::min(depth_ - first, end - at);
       const u32 layer = tile / p.layers.output_spans(), span = tile - layer * p.layers.output_spans();
       const int number = layer >> (p.layers.sides - 1), side = layer & (p.layers.sides - 1);
-      const experts::Batch batch = p.batches ? p.batches[number] : experts::Batch{0, number * p.batch_rows, al::min(p.batch_rows, p.rows - number * p.batch_rows), 0, 0};
+      const experts::Batch batch =
+          p.batches ? p.batches[number]
+                    : experts::Batch{0, number * p.batch_rows(),
+                                     al::min(p.batch_rows(), p.rows - number * p.batch_rows()), 0, 0};
       const Format format = p.layers.formats ? p.layers.formats[batch.expert * p.layers.sides + side] : p.layers.format;
-      const u32 row = side * p.rows + batch.first, x_pitch = stages_ * kStageDepth;
-      visit(Segment{format,
-                    p.layers.trellis + format.offset + first * (kStageDepth / 16) * format.tile_row + span * 64 * u32(format.half_bits),
-                    p.rotated + al::u64(row) * x_pitch + first * kStageDepth,
-                    first ? extra(p, al::block_x(), 0) : sums(p, row, span),
-                    first ? kSpan : p.layers.output_spans() * kSpan, x_pitch, batch.count, int(count)});
+      const u32 row = side * p.rows + batch.first, x_pitch = depth_ * kSpan;
+      visit(Segment{
+          format,
+          p.layers.trellis + format.offset + first * (kSpan / 16) * format.tile_row + span * 64 * u32(format.half_bits),
+          p.rotated + al::u64(row) * x_pitch + first * kSpan, first ? extra(p, al::block_x(), 0) : sums(p, row, span),
+          first ? kSpan : p.layers.output_spans() * kSpan, x_pitch, batch.count, int(count)});
       at += count;
     }
   }
@@ -56,8 +59,8 @@ class Schedule {
   };
 
   AL_DEVICE Sharers sharers(const Product& p, u32 batch, int side, u32 span) const {
-    const u32 start = ((batch * p.layers.sides + side) * p.layers.output_spans() + span) * stages_;
-    return {start / share_ + 1, (start + stages_ - 1) / share_ + 1};
+    const u32 start = ((batch * p.layers.sides + side) * p.layers.output_spans() + span) * depth_;
+    return {start / share_ + 1, (start + depth_ - 1) / share_ + 1};
   }
 
   // `row` counts through both sides.
@@ -65,11 +68,11 @@ class Schedule {
     return p.sums + (al::u64(row) * p.layers.output_spans() + span) * kSpan;
   }
   static AL_DEVICE float* extra(const Product& p, u32 block, u32 place) {
-    return p.extras + (block * al::min(p.rows, p.batch_rows) + place) * kSpan;
+    return p.extras + (block * al::min(p.rows, p.batch_rows()) + place) * kSpan;
   }
 
  private:
-  u32 stages_, total_, share_;
+  u32 depth_, total_, share_;
 };
 
 }  // namespace exl3

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "../products/arena.h"
-#include "exp.h"
 #include "params.h"
 
 namespace exl3 {
@@ -20,62 +19,87 @@ inline i64 workspace_for(const Layers& layers, i64 rows) {
          al::min<i64>(rows, 32) * 4 * kSpan * AL_EXL3_MOST_BLOCKS + 1024;
 }
 
-// So that 31 bits count the stages of all batches, which may have a row each.
+// So that 31 bits count the spans of all batches, which may have a row each.
 inline i64 most_rows(const Layers& layers, i64 limit) {
-  return al::min(limit, (i64(1) << 30) / (i64(layers.sides) * layers.output_spans() * layers.stages()));
+  return al::min(limit, (i64(1) << 30) / (i64(layers.sides) * layers.output_spans() * layers.k_spans()));
 }
 
 // Rows of some experts, or with no batches, of the one layer.
 struct Routed {
   Kind kind;
   int rows, experts;
-  experts::Batch* batches;
-  i32* batch_count;
+  experts::Sorted sorted;
 
-  int most_batches() const { return batches ? experts::most_groups(rows, experts, batch_rows(kind)) : al::ceil_div(rows, batch_rows(kind)); }
+  int most_batches() const {
+    return sorted.batches ? experts::most_groups(rows, experts, batch_rows(kind))
+                          : al::ceil_div(rows, batch_rows(kind));
+  }
 };
 
 class Steps {
  public:
   Steps(const Layers& layers, const Routed& routed, Arena arena, al_stream stream) : routed_(routed), stream_(stream) {
     const i64 rows = i64(routed.rows) * layers.sides;
-    p_ = {layers, routed.rows, batch_rows(routed.kind), routed.batches, routed.batch_count,
-          arena.take<f16>(rows * layers.k_spans() * kSpan), arena.take<Note>(rows),
-          arena.take<float>(rows * layers.output_spans() * kSpan), arena.take<float>(0), 0, false};
+    p_ = {layers,
+          routed.rows,
+          __builtin_ctz(batch_rows(routed.kind)),
+          routed.sorted.batches,
+          routed.sorted.batch_count,
+          routed.sorted.batch_of,
+          arena.take<f16>(rows * layers.k_spans() * kSpan),
+          arena.take<Note>(rows),
+          arena.take<float>(rows * layers.output_spans() * kSpan),
+          arena.take<float>(0),
+          0,
+          false};
   }
 
-  // Rotates and multiplies. `from` lacks its product and its parts.
+  // Rotates and multiplies. `from` has only where x comes from.
   al_status multiply(RotateParams from) {
     int units;
     if (const al_status status = al::compute_units(&units)) return status;
     const i64 tiles = i64(routed_.most_batches()) * p_.layers.sides * p_.layers.output_spans();
-    const int places = units * (!al::kGpu ? 1 : routed_.kind == kPortable ? 2 : routed_.kind == kMany ? X_RES_MANY : X_BLOCKS);
+    const int places = units * resident(routed_.kind);
     // Experts' batches differ in their rows, and so in their time. Enough whole tiles even that out.
-    p_.whole_tiles = al::kGpu && p_.batches && tiles >= X_WHOLE * places;
-    p_.blocks = p_.whole_tiles ? tiles : al::min(places, AL_EXL3_MOST_BLOCKS * 32 / al::max(p_.batch_rows, 32));
+    p_.whole_tiles = al::kGpu && p_.batches && tiles >= 4 * places;
+    p_.blocks = p_.whole_tiles ? tiles : al::min(places, AL_EXL3_MOST_BLOCKS * 32 / al::max(p_.batch_rows(), 32));
 
-    const int threads = al::min<i64>(al::ceil_div(p_.layers.k_spans() * kRotateLanes, al::kWave) * al::kWave, kRotateThreads);
-    from.product = p_;
-    from.parts = al::kGpu && p_.rows < units ? al::min<i64>(al::ceil_div(p_.layers.k_spans() * kRotateLanes, threads), 8) : 1;
-    const al_status status = launch(exl3_rotate, {i64(p_.rows) * from.parts, threads, p_.layers.sides}, p_.layers.k, from);
+    shared_tiles_ = al::kGpu && 2 * tiles <= p_.blocks;
+
+    // A few rows are each spread over several blocks, down to four waves that transform.
+    const bool few = al::kGpu && p_.rows * p_.layers.sides < units;
+    const int threads = whole_waves(p_.layers.k_spans() * kRotateLanes, few ? kRotateThreads : 256);
+    from.product = p_, from.parts_log2 = 0, from.block_sides = few ? 1 : p_.layers.sides;
+    while (few && threads > 4 * al::kWave << from.parts_log2 && p_.rows << from.parts_log2 < 16) ++from.parts_log2;
+    const al_status status = launch(
+        exl3_rotate, {i64(p_.rows) << from.parts_log2, threads, p_.layers.sides / from.block_sides}, p_.layers.k, from);
     al::Kernel<Product>* kernel = &exl3_portable;
     if constexpr (kHasMatrix) kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
     return status ? status : launch(*kernel, {p_.blocks, kProductThreads}, i64(p_.layers.k) * p_.layers.outputs, p_);
   }
 
   al_status finish(const Values& out, const Values& bias, const Values& gate, experts::Activation activation) const {
-    constexpr int kSpans = al::kGpu ? 4 : 1;
-    return launch(exl3_finish, {al::ceil_div(p_.layers.output_spans(), kSpans), kSpans * kFinishLanes, p_.rows}, p_.layers.outputs,
+    al::Kernel<FinishParams>* kernel = &exl3_finish;
+    if constexpr (al::kGpu) kernel = shared_tiles_ ? &exl3_finish_shared : kernel;
+    const int lanes = p_.layers.output_spans() * finish_lanes(shared_tiles_),
+              threads = whole_waves(lanes, al::block_size(128));
+    return launch(*kernel, {al::ceil_div(lanes, threads), threads, p_.rows}, p_.layers.outputs,
                   FinishParams{p_, out, bias, gate, activation});
   }
 
-  al_status combine(const Values& out, const Values& weights, const experts::Choices& choices, const i32* places) const {
-    const int threads = al::min<i64>(al::ceil_div(choices.top_k * kFinishLanes, al::kWave) * al::kWave, kFinishThreads);
-    return launch(exl3_combine, {p_.layers.output_spans(), threads, p_.rows / choices.top_k}, p_.layers.outputs,
-                  CombineParams{p_, out, weights, choices, places});
+  al_status combine(const Values& out, const Values& weights, const experts::Choices& choices) const {
+    al::Kernel<CombineParams>* kernel = &exl3_combine;
+    if constexpr (al::kGpu) kernel = shared_tiles_ ? &exl3_combine_shared : kernel;
+    const al::Grid grid{al::ceil_div(p_.layers.output_spans() * finish_lanes(shared_tiles_), kTurnThreads),
+                        whole_waves(choices.top_k * kTurnThreads, kFinishThreads), p_.rows / choices.top_k};
+    return launch(*kernel, grid, p_.layers.outputs, CombineParams{p_, out, weights, choices, routed_.sorted.places});
   }
 
  private:
+  static int whole_waves(int threads, int most) {
+    return al::min<i64>(al::ceil_div(threads, al::kWave) * al::kWave, al::block_size(most));
+  }
+
   template <class Params>
   al_status launch(al::Kernel<Params>& kernel, al::Grid grid, i64 row_work, const Params& params) const {
     grid.early_start = true, grid.bytes = 8 * row_work * p_.rows * p_.layers.sides;
@@ -85,6 +109,7 @@ class Steps {
   Routed routed_;
   al_stream stream_;
   Product p_;
+  bool shared_tiles_ = false;
 };
 
 }  // namespace exl3

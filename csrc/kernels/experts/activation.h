@@ -23,8 +23,10 @@ template <class Floats>
 AL_DEVICE Floats swiglu(Floats gate, Floats up, Activation by) {
   constexpr float kNone = __builtin_inff(), kOssSlope = 1.702f;
   const bool oss = by.variant == kGptOss, after = by.variant == kSiluThenClamp;
-  gate = al::silu(al::min(gate, Floats{} + (after ? kNone : by.limit)) * (oss ? kOssSlope : 1)) * (oss ? 1 / kOssSlope : 1);
-  return al::min(gate, Floats{} + by.limit) * (al::max(al::min(up, Floats{} + by.limit), Floats{} - by.limit) + float(oss));
+  gate = al::silu(al::min(gate, Floats{} + (after ? kNone : by.limit)) * (oss ? kOssSlope : 1)) *
+         (oss ? 1 / kOssSlope : 1);
+  return al::min(gate, Floats{} + by.limit) *
+         (al::max(al::min(up, Floats{} + by.limit), Floats{} - by.limit) + float(oss));
 }
 
 #endif

@@ -17,6 +17,7 @@ struct Sorted {
   i32* places;  // of each slot among those, if it has one
   Batch* batches;
   i32* batch_count;
+  i32* batch_of = nullptr;  // each sorted slot, if wanted
 };
 
 struct SortParams {

@@ -27,12 +27,15 @@ AL_DEVICE int block_sum(int count, al::ReduceScratch& scratch) {
 }
 
 // Writes the batches of an expert's `count` slots from `first` on, and returns the number after the last.
-AL_DEVICE int cut_batches(Batch* to, int first_batch, int expert, int first, int count, int batch_slots) {
+AL_DEVICE int cut_batches(const Sorted& to, int first_batch, int expert, int first, int count, int batch_slots) {
   const int batches = u32(count + batch_slots - 1) / batch_slots;
   for (int i = al::thread_x(); i < batches; i += kThreads) {
     const int before = i * batch_slots, band = i / kBand * kBand;
-    to[first_batch + i] = {expert, first + before, al::min(count - before, batch_slots), first_batch + band, al::min(batches - band, kBand)};
+    to.batches[first_batch + i] = {expert, first + before, al::min(count - before, batch_slots), first_batch + band,
+                                   al::min(batches - band, kBand)};
   }
+  for (int i = al::thread_x(); to.batch_of && i < count; i += kThreads)
+    to.batch_of[first + i] = first_batch + i / batch_slots;
   return first_batch + batches;
 }
 
@@ -65,7 +68,7 @@ AL_KERNEL(experts_sort, p) {
   int place = first;
   for (int other = 0; other < thread; ++other) place += found[other];
   each_own_slot(p, [&](int slot) { p.sorted.places[slot] = place, p.sorted.slots[place++] = slot; });
-  const int count = p.counts[expert], end = cut_batches(p.sorted.batches, first_batch, expert, first, count, p.batch_slots);
+  const int count = p.counts[expert], end = cut_batches(p.sorted, first_batch, expert, first, count, p.batch_slots);
   if (expert + 1 < p.choices.experts) return;
   for (int i = first + count + thread; i < p.slots; i += kThreads) p.sorted.slots[i] = -1;
   if (thread == 0) *p.sorted.batch_count = end;

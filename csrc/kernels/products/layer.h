@@ -21,8 +21,8 @@ inline al_status run_layer(RunLayer* run, i64 most_slots, i64 tokens, i64 hidden
                            const void* gate_up_scale, const i64* gate_up_layout, const i32* gate_up_order,
                            const void* down, const void* down_scale, const i64* down_layout, const i32* down_order,
                            const void* ids, const i64* ids_strides, int ids_are_int64, const void* weights,
-                           const i64* weights_strides, int weights_are_float32, int activation, float limit, void* workspace,
-                           i64 workspace_bytes, al_stream stream) {
+                           const i64* weights_strides, int weights_are_float32, int activation, float limit,
+                           void* workspace, i64 workspace_bytes, al_stream stream) {
   if (sizeof(InputElement) != 2 || tokens < 0 || !are_lengths(hidden, 2 * inner) || !are_lengths(experts, top_k)) {
     return AL_INVALID_ARGUMENT;
   }
@@ -37,8 +37,8 @@ inline al_status run_layer(RunLayer* run, i64 most_slots, i64 tokens, i64 hidden
   read_prepared(back, static_cast<T*>(workspace));
   back.order = down_order;
   const i64 needed = al::min(tokens * top_k, most_slots) * (256 + 6 * hidden + 4 * inner) + 16 * experts + 2048;
-  if (!experts::is_activation(activation) || top_k < 1 || top_k > experts::kMostSlots || !out || !ids || !weights || !is_valid(up, experts) ||
-      !is_valid(back, experts) || !holds(workspace, workspace_bytes, needed)) {
+  if (!experts::is_activation(activation) || top_k < 1 || top_k > experts::kMostSlots || !out || !ids || !weights ||
+      !is_valid(up, experts) || !is_valid(back, experts) || !holds(workspace, workspace_bytes, needed)) {
     return AL_INVALID_ARGUMENT;
   }
 

@@ -97,6 +97,6 @@ al_status al_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts,
                  int64_t workspace_bytes, al_stream stream) {
   return run_layer(run_experts, AL_MOE_MOST_SLOTS, tokens, hidden, inner, experts, top_k, out, out_strides, x, x_layout,
                    gate_up, gate_up_scale, gate_up_layout, gate_up_order, down, down_scale, down_layout, down_order,
-                   ids, ids_strides, ids_are_int64, weights, weights_strides, weights_are_float32, activation, limit, workspace,
-                   workspace_bytes, stream);
+                   ids, ids_strides, ids_are_int64, weights, weights_strides, weights_are_float32, activation, limit,
+                   workspace, workspace_bytes, stream);
 }
