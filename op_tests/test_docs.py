@@ -27,6 +27,13 @@ def test_links(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+def test_the_example_of_exl3(tmp_path, monkeypatch):
+    (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / "docs/exl3.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(example, names := {})
+    assert names["y"].shape == (3, 300)
+
+
 def test_the_example_of_attention():
     (example,) = re.findall(r"```python\n(.*?)```", (support.REPO / "docs/attention.md").read_text(), re.DOTALL)
     exec(example, names := {})

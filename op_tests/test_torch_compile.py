@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 import support
+import trellises
 import user_modules
 
 import aiter_lite as al
@@ -221,11 +222,15 @@ class Products(torch.nn.Module):
         super().__init__()
         self.weight, self.down = randn(N, N), randn(N, N // 2)
         self.experts = al.Experts([self.weight] * 2, [self.weight] * 2, [self.weight] * 2)
+        self.coded = trellises.layer(np.random.default_rng(0), N, N, bias=True).map(torch.from_numpy)
+        self.coded_experts = al.Experts([self.coded] * 2, [self.coded] * 2, [self.coded] * 2)
 
     def forward(self, x):
         x = al.wvSplitK(self.weight, al.linear(x, self.weight), 8)
         x = al.linear(x, self.down, input_activation="silu")
-        return al.moe(x, self.experts, (x[:, :2] > 0).int(), x[:, :2].float())
+        ids, weights = (x[:, :2] > 0).int(), x[:, :2].float()
+        coded = al.moe(al.linear(x / 256, self.coded), self.coded_experts, ids, weights)
+        return al.moe(x, self.experts, ids, weights), coded
 
 
 @pytest.mark.parametrize("way", ["compile", "export", "strict export"])

@@ -109,7 +109,7 @@ SUITES: dict[str, Callable[[Device], list[Result]]] = {
         [(1, *LAYERS[2])],
     ),
     "rows": lambda device: beside_bf16(device, ["4-mul1"], [(t, *LAYERS[1]) for t in (17, 32, 64, 256, 2048)]),
-    "moe": lambda device: beside_bf16(device, [f"moe-{mode}" for mode in FOUR_BITS], mixtures([16, 32])),
+    "moe": lambda device: beside_bf16(device, ["moe-4-mcg"], mixtures([16, 32])),
     "cpu": lambda device: [
         beside_numpy(device, mode, (tokens, 4096, 4096)) for mode in (*FOUR_BITS, "3-3inst") for tokens in (1, 16, 128)
     ],

@@ -2,7 +2,7 @@
 //
 //   kColumns, column(i); kPacks, pack(j)   the columns of a tile that a lane decodes, and the packs of 8 inputs
 //   kPitch                                 bytes from one row of x to the next in LDS, padded against bank conflicts
-//   kGroupRows                             rows are taken so many at a time, as far as `rows` goes
+//   multiply(decoded, x, rows)             takes at least so many rows
 #pragma once
 
 #include <al/matrix.h>
@@ -60,21 +60,19 @@ class MatrixEngine {
 template <int Rows, int Depth>
 class DotEngine {
  public:
-  static constexpr int kColumns = 64 / al::kWave, kPacks = 1, kPitch = 2 * Depth, kGroupRows = 2;
+  static constexpr int kColumns = 64 / al::kWave, kPacks = 1, kPitch = 2 * Depth;
   using Decoded = al::matrix::Operand<f16, kColumns, kPacks>;
 
   static AL_DEVICE int column(int i) { return al::matrix::lane() / 4 + 8 * i; }
   static AL_DEVICE int pack(int) { return al::matrix::lane() % 4; }
 
   AL_DEVICE void multiply(const Decoded (&decoded)[kWaveTiles], const u8* x, int rows) {
-    AL_EACH (group, Rows / kGroupRows) {
-      if (group && group * kGroupRows >= rows) continue;
-      AL_EACH (part, kGroupRows) {
-        const int row = group * kGroupRows + part;
-        const auto inputs = al::load<8>(reinterpret_cast<const f16*>(x + row * kPitch) + 8 * pack(0));
-        AL_EACH (t, kWaveTiles)
-          AL_EACH (i, kColumns) sums_[row][t][i] = al::dot(sums_[row][t][i], decoded[t].at[i][0], inputs);
-      }
+    AL_EACH (row, Rows) {
+      if (row >= rows) continue;
+      const auto inputs = al::load<8>(reinterpret_cast<const f16*>(x + row * kPitch) + 8 * pack(0));
+      AL_EACH (t, kWaveTiles)
+        AL_EACH (i, kColumns) sums_[row][t][i] = al::dot(sums_[row][t][i], decoded[t].at[i][0], inputs);
+      al::finish_sums(sums_[row]);
     }
   }
 

@@ -62,15 +62,15 @@ class Feed {
   AL_DEVICE void land(Stage& stage) const {
     al::wait_for_copies<0>();
     AL_EACH (pass, al::kCopiesToShared ? 0 : kTilePasses) {
-      if (has_tile_) al::store(tile_place(stage, pass), held_tiles_[pass]);
+      if (has_tile_) al::arch::store(tile_place(stage, pass), held_tiles_[pass]);
     }
     AL_EACH (pass, al::kCopiesToShared ? 0 : kXPasses) {
-      if (pass * kXRowsAtOnce + x_thread() / kXPieces < kRows) al::store(x_place(stage, pass), held_x_[pass]);
+      if (pass * kXRowsAtOnce + x_thread() / kXPieces < kRows) al::arch::store(x_place(stage, pass), held_x_[pass]);
     }
   }
 
  private:
-  using Piece = al::Pack<u8, 16>;
+  using Piece = al::Vec<u32, 4>;
 
   // The last threads have no tiles to copy at low bitrates, so x starts with them.
   static AL_DEVICE u32 x_thread() { return kProductThreads - 1 - u32(al::thread_x()) % kProductThreads; }
@@ -80,7 +80,7 @@ class Feed {
     if constexpr (al::kCopiesToShared) {
       al::copy_to_shared(to, from, true);
     } else {
-      held = al::load<16>(from);
+      held = al::arch::load<Piece>(from);
     }
   }
 
@@ -102,8 +102,8 @@ class Feed {
 constexpr bool kUnrolls = al::kCopiesToShared && kKind != kPortable;
 
 template <class Decoder>
-AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed& feed, Stage (&stages)[2],
-                           Engine& engine, int rows) {
+AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed& feed, Stage (&stages)[2], int rows) {
+  Engine engine;
   typename Decoder::Run runs[Engine::kColumns][Engine::kPacks];
   AL_EACH (i, Engine::kColumns)
     AL_EACH (j, Engine::kPacks) runs[i][j] = decoder.run(Engine::column(i), Engine::pack(j));
@@ -132,6 +132,7 @@ AL_DEVICE void take_stages(const Segment& segment, const Decoder& decoder, Feed&
       for (int number = 0; number < kStageDepth / 32; ++number) step(number);
     }
   }
+  engine.store(segment.sums + al::wave_number() * kWaveTiles * 16, segment.sums_pitch, al::min(segment.rows, rows));
 }
 
 // The kernel before is `rotate`, so all but the rotated x may be read without waiting for it.
@@ -143,18 +144,18 @@ AL_DEVICE void run(const Product& p) {
     feed.start_tiles(stages[0]);
     al::wait_for_inputs();
     feed.start_x(stages[0]);
-    Engine engine;
     with_decoder<kKind != kPortable>(segment.format, [&](auto decoder) AL_INLINE {
-      const auto take = [&](int rows) AL_INLINE { take_stages(segment, decoder, feed, stages, engine, rows); };
-      if constexpr (!kUnrolls || !decltype(decoder)::kNibbles) {
-        take(kKind == kPortable ? segment.rows : al::max(segment.rows, 16));
-      } else if constexpr (kKind == kFew) {  // with no branch on the rows, multiplies overlap decoding
+      const auto take = [&](int rows) AL_INLINE { take_stages(segment, decoder, feed, stages, rows); };
+      if constexpr (kKind == kPortable) {  // with no branch on the rows inside the loop, more of it overlaps
+        segment.rows <= 1 ? take(1) : segment.rows <= 6 ? take(6) : take(16);
+      } else if constexpr (!kUnrolls || !decltype(decoder)::kNibbles) {
+        take(al::max(segment.rows, 16));
+      } else if constexpr (kKind == kFew) {
         segment.rows <= 8 ? take(8) : take(16);
       } else {
         segment.rows <= 16 ? take(16) : segment.rows <= 32 ? take(32) : segment.rows <= 48 ? take(48) : take(64);
       }
     });
-    engine.store(segment.sums + al::wave_number() * kWaveTiles * 16, segment.sums_pitch, segment.rows);
     al::shared_barrier();
   });
   al::wait_for_inputs();  // a block with no segment must not let the next kernel start early either

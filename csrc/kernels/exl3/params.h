@@ -104,7 +104,7 @@ struct CutParams {
 constexpr int kRotateLanes = al::kGpu ? 8 : 1, kTurnThreads = al::block_size(32);
 constexpr int finish_lanes(bool shared_tiles) { return !al::kGpu ? 1 : shared_tiles ? 32 : 8; }
 
-constexpr int kRotateThreads = al::block_size(896), kFinishThreads = al::block_size(256);
+constexpr int kRotateThreads = al::block_size(al::kMaxCluster > 1 ? 896 : 512), kFinishThreads = al::block_size(256);
 constexpr int kProductThreads = al::block_size(4 * al::kWave);
 
 #if defined(AL_SM) || AL_GFX >= 11 || AL_MFMA

@@ -42,7 +42,10 @@ class Schedule {
           p.batches ? p.batches[number]
                     : experts::Batch{0, number * p.batch_rows(),
                                      al::min(p.batch_rows(), p.rows - number * p.batch_rows()), 0, 0};
-      const Format format = p.layers.formats ? p.layers.formats[batch.expert * p.layers.sides + side] : p.layers.format;
+      Format format = p.layers.format;  // a choice between the two addresses would put the parameters in scratch memory
+      if (p.layers.formats)
+        format = al::bit_cast<Format>(
+            al::load<8>(reinterpret_cast<const u32*>(p.layers.formats + batch.expert * p.layers.sides + side)));
       const u32 row = side * p.rows + batch.first, x_pitch = depth_ * kSpan;
       visit(Segment{
           format,
