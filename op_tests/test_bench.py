@@ -70,7 +70,7 @@ def test_a_wrong_contender_is_not_timed(mode):
 @pytest.mark.parametrize("past_cache", [0, 1])
 def test_the_ceiling_copies(backend, past_cache):
     source = np.random.default_rng(0).integers(0, 256, 64 * 300, np.uint8)
-    backend(harness._ceiling_module(CPU).al_copy, to := np.zeros_like(source), source, past_cache)
+    backend(harness.ceiling_module(CPU).al_copy, to := np.zeros_like(source), source, past_cache)
     np.testing.assert_array_equal(to, source)
 
 

@@ -1,5 +1,7 @@
 """`linear`, `moe` and the grouped halves with trellis-coded weights, against float64, on every target that can run."""
 
+import functools
+
 import backends
 import gpu_backend
 import numpy as np
@@ -105,9 +107,10 @@ def test_the_options_of_linear_in_any_layout(backend, dtype, rng, layout):
     assert out.guards_intact()
 
 
-def test_a_layers_own_bias_is_added_once(rng):
+def test_a_layers_own_bias_cannot_be_added_twice_by_mistake(rng):
     weight, x = layer(rng, 128, 128, bias=True), normal(rng, (128,), F16)
-    assert np.array_equal(al.linear(x, weight), al.linear(x, weight, weight.bias))
+    with pytest.raises(ValueError, match="bias must be None, or have an axis of tokens"):
+        al.linear(x, weight, weight.bias)
     assert al.linear(x[None][:0], weight).shape == (0, 128)
 
 
@@ -216,6 +219,38 @@ def test_a_graph_replays_while_the_routing_changes(device, rng):
         check(al.to_numpy(out), reference.moe(x, layers, chosen, weights))
 
 
+@gpu_backend.on_a_gpu
+def test_calls_that_follow_closely_in_one_workspace(device, rng):
+    """Kernels start early, and must not see what the call before left there."""
+    experts, layers = mixed_experts(rng, 6, 256, 384)
+    put = functools.partial(al.to_device, device=device)
+    there, gate, weights = experts.map(put), layers[0][0].map(put), np.ones((9, 2), F32)
+    cases = [((normal(rng, (9, 256), F32) * 4.0 ** -(i % 5)), rng.integers(0, 1 + i % 6, (9, 2))) for i in range(24)]
+    given, workspace = (
+        [[*map(put, (*case, weights))] for case in cases],
+        al.empty(experts.workspace_bytes(9, 2), "u1", device),
+    )
+    al.preload("exl3", device=device)
+    with (graph := al.Graph(device)).capture():
+        results = [
+            (al.moe(x, there, *rest, workspace=workspace), al.linear(x, gate, workspace=workspace))
+            for x, *rest in given
+        ]
+    for _ in range(3):
+        graph.replay()
+    for (x, ids), (mixed, alone) in zip(cases, results, strict=True):
+        check(al.to_numpy(mixed), reference.moe(x, layers, ids, weights))
+        check(al.to_numpy(alone), reference.layer(x, layers[0][0]))
+
+
+def test_experts_in_jax_arrays(rng):
+    jnp = support.need_module("jax").numpy
+    _, layers = mixed_experts(rng, 2, 128, 128)
+    experts = al.Experts(*zip(*[[each.map(jnp.asarray) for each in own] for own in layers], strict=True))
+    x, ids, weights = normal(rng, (2, 128), F16), np.array([[1], [0]], np.int32), np.ones((2, 1), F32)
+    check(al.moe(x, experts.map(np.asarray), ids, weights), reference.moe(x, layers, ids, weights))
+
+
 def test_bad_arguments_are_named(rng):
     weight, x = layer(rng, 128, 100), np.ones((2, 100), F16)
     experts, _ = mixed_experts(rng, 2, 100, 128)
@@ -236,6 +271,7 @@ def test_bad_arguments_are_named(rng):
         (lambda: al.grouped_gate_up(x, experts, bounds, ids[:, 0], out=np.ones((3, 128), F16)), "row_index must have"),
         (lambda: al.grouped_down(x, experts, bounds), r"x must have shape \[rows, 128\]"),
         (lambda: al.grouped_down(np.ones((2, 128), F16), experts, bounds, row_offset=-1), "row_offset must be from 0"),
+        (lambda: al.grouped_gate_up(x, experts, bounds, ids[:, 0], row_offset=1.0), "row_offset must be an integer"),
         (lambda: al.grouped_down(x, weight, bounds), "experts must be an Experts of Exl3Weight"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -21,7 +21,7 @@ from ..reference import exl3 as reference
 from .products import random_choices, random_words
 from .workload import Arrays, Family, Operand, Shape, Workload
 
-_CODE, _HALF, _BYTE = np.dtype(np.int16), np.dtype(np.float16), np.dtype(np.uint8)
+_CODE, _HALF, _BYTE, _WORD = map(np.dtype, ("int16", "float16", "uint8", "int32"))
 
 
 def _scales(size: float) -> Any:
@@ -84,7 +84,7 @@ def _moe(shape: Shape, words: int, codebook: str, path: str | None, element: Any
         formats = np.array(
             [[i * row * padded(k) // TILE, row, words // 8, CODEBOOKS.index(codebook)] for i in range(count * sides)]
         )
-        operands[f"{name}_formats"] = Operand("shared", (count, sides, 4), formats.dtype, formats.ravel)
+        operands[f"{name}_formats"] = Operand("shared", (count, sides, 8), _WORD, formats.view(_WORD).ravel)
 
     def call(a: Arrays) -> None:
         stacks = []

@@ -135,17 +135,17 @@ def _seconds(replay: Step, repeats: int, device: Device) -> float:
 
 
 @functools.cache
-def _ceiling_module(device: Device) -> Module:
+def ceiling_module(device: Device) -> Module:
     return load_module("ceiling", os.path.join(ROOT, "csrc", "ceiling", "ceiling.json"), device=device)
 
 
 def _read(device: Device) -> Contender:
-    read = _ceiling_module(device).al_read
+    read = ceiling_module(device).al_read
     return Contender("ceiling", lambda a: functools.partial(read, a["to"], a["from"]), is_ceiling=True)
 
 
 def _copies(device: Device) -> list[Contender]:
-    copy = _ceiling_module(device).al_copy
+    copy = ceiling_module(device).al_copy
 
     def contender(past_cache: int) -> Contender:
         return Contender("ceiling", lambda a: functools.partial(copy, a["to"], a["from"], past_cache), is_ceiling=True)

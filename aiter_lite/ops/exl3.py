@@ -10,7 +10,7 @@ from .arguments import FLOAT, IN, INT, OPTION, OPTIONAL_IN, OUT, Kind
 from .array import Array
 from .module import load_module
 from .op import Op
-from .operands import DTYPES, check_apart, check_workspace
+from .operands import DTYPES, check_apart, check_workspace, least
 from .plan import Call, target_of
 from .tokens import Rows, checked_activation, linear_rows, moe_rows
 from .trace import Int, Real, Sym
@@ -23,26 +23,22 @@ ACTIVATION_DTYPES = (*DTYPES, "float32")  # in the order of the C ABI
 _STACK_PARTS = {"": IN, "_formats": IN, "_suh": IN, "_svh": IN, "_bias": OPTIONAL_IN}
 
 
-def _least(a: Any, b: Any) -> Any:
-    return a.min(b) if isinstance(a, Sym) else min(a, b)
-
-
 def workspace_bytes(rows: Any, outputs: Any, k: Any, sides: int = 1, most: int = MOST_TOKENS) -> Any:
     """These take integers, or traced ones."""
     return (
-        _least(rows, most) * sides * (2 * padded(k) + 4 * padded(outputs) + 16)
-        + _least(rows, 32) * 512 * MOST_BLOCKS
+        least(rows, most) * sides * (2 * padded(k) + 4 * padded(outputs) + 16)
+        + least(rows, 32) * 512 * MOST_BLOCKS
         + 1024
     )
 
 
 def grouped_workspace_bytes(rows: Any, outputs: Any, k: Any, sides: int, count: Any) -> Any:
-    return workspace_bytes(rows, outputs, k, sides, MOST_SLOTS) + _least(rows, MOST_SLOTS) * 64 + 4 * count + 1024
+    return workspace_bytes(rows, outputs, k, sides, MOST_SLOTS) + least(rows, MOST_SLOTS) * 64 + 4 * count + 1024
 
 
 def moe_workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
     """The first half needs more than the second."""
-    return grouped_workspace_bytes(slots, inner, hidden, 2, count) + _least(slots, MOST_SLOTS) * 4 * inner
+    return grouped_workspace_bytes(slots, inner, hidden, 2, count) + least(slots, MOST_SLOTS) * 4 * inner
 
 
 def exl3_path(device: object, path: str | None = None) -> str:
@@ -69,7 +65,7 @@ def _check_array(call: Call, array: Array | None, dtype: str, shape: tuple[Int, 
         call.check_shape(array, shape)
         if contiguous and not array.contiguous:
             raise call.error(array.name, "be contiguous", f"strides {array.strides}")
-        if dtype != "int32" and target_of(call.device).kind != "cpu" and array.pointer % 16:
+        if array.name not in ("bounds", "row_index") and target_of(call.device).kind != "cpu" and array.pointer % 16:
             raise call.error(array.name, "be aligned to 16 bytes", hex(array.pointer.value))
 
 
@@ -89,6 +85,7 @@ def _plan_linear(
     codebook: str,
     outputs: Sym,
     k: Sym,
+    bias: Array | None,
     input_activation: str | None,
     workspace: Array,
     **_: Any,
@@ -105,6 +102,8 @@ def _plan_linear(
         )
     for array, length in (suh, k), (svh, outputs), (own_bias, outputs):
         _check_array(call, array, "float16", (padded(length),))
+    if own_bias and bias and len(bias.shape) == 1 and bias.size:
+        raise call.error("bias", "be None, or have an axis of tokens, for a layer whose own bias is added", bias.shape)
     _dtype, runs = linear_rows(call, outputs, k)
     check_workspace(call, workspace, workspace_bytes(math.prod(x.shape[:-1]), outputs, k))
     for tokens, rows in runs:
@@ -162,7 +161,7 @@ def _checked_stack(call: Call, name: str, count: Int, sides: int, outputs: Int, 
     if count > MOST_EXPERTS:
         raise call.error(name, f"have at most {MOST_EXPERTS} experts", count)
     _check_array(call, trellis, "int16", (trellis.size,))
-    _check_array(call, formats, "int64", (count, sides, 4))
+    _check_array(call, formats, "int32", (count, sides, 8))
     for array, length in (suh, k), (svh, outputs), (bias, outputs):
         _check_array(call, array, "float16", (count, sides, padded(length)))
     return arrays

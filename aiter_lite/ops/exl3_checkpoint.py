@@ -57,7 +57,7 @@ class Exl3Checkpoint:
         if shape is not None and tuple(map(padded, shape)) != whole:
             raise ValueError(f"{_OWNER}: {prefix}.trellis must code the shape {tuple(shape)} padded, got {whole}")
         suh, svh = self._scales(f"{prefix}.su", k), self._scales(f"{prefix}.sv", outputs)
-        bias = self._bias(f"{prefix}.bias", outputs, shape[0] if shape else outputs)
+        bias = self._bias(f"{prefix}.bias", outputs, outputs if shape is None else shape[0])
         return Exl3Weight(trellis, suh, svh, codebook, bias=bias, shape=shape)
 
     def _codebook(self, prefix: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from . import exl3
 from . import trellis as coding
 from .host import Host, from_host, to_host
 from .trellis import CODEBOOKS, SPAN, TILE, padded
@@ -76,6 +77,11 @@ class Exl3Weight:
         trellis, suh, svh, bias = _mapped(function, self.trellis, self.suh, self.svh, self.bias)
         return type(self)(trellis, suh, svh, self.codebook, bias=bias, shape=self.shape)
 
+    def workspace_bytes(self, tokens: int) -> int:
+        """What `linear` needs, if it is given a workspace."""
+        size: int = exl3.workspace_bytes(tokens, *self.shape)
+        return size
+
     def on_host(self) -> Self:
         return self.map(lambda array: to_host(_OWNER, "an array", array))
 
@@ -93,7 +99,8 @@ def _mapped(function: Callable[[Any], Any], *arrays: Any) -> list[Any]:
 class Exl3Stack:
     """One or two layers of each expert, whose formats may all differ. Its `shape` is [experts, sides * outputs, K].
 
-    `trellis` has them all in a row. The other arrays are [experts, sides, ...], and `formats` has the C ABI's fields.
+    `trellis` has them all in a row. The other arrays are [experts, sides, ...], and `formats` has the C ABI's
+    fields as pairs of int32, since JAX holds no int64 by default.
     """
 
     def __init__(self, arrays: Sequence[Any], shape: tuple[int, int, int]) -> None:
@@ -109,7 +116,9 @@ class Exl3Stack:
         for start, layer in zip(starts, map(Exl3Weight.on_host, given), strict=False):
             _, columns, words = layer.trellis.shape
             trellis[start:][: layer.trellis.size] = layer.trellis.ravel()
-            form = np.array([start, columns * words, words // 8, CODEBOOKS.index(layer.codebook)], np.int64)
+            form = np.array([start, columns * words, words // 8, CODEBOOKS.index(layer.codebook)], np.int64).view(
+                np.int32
+            )
             rows.append((form, layer.suh, layer.svh, np.zeros_like(layer.svh) if layer.bias is None else layer.bias))
         *tables, bias = (np.reshape(column, (len(experts), sides, -1)) for column in zip(*rows, strict=True))
         stack = cls(

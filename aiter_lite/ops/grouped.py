@@ -15,9 +15,11 @@ from .op import Op
 from .weights import dtype_name, shape_of
 
 
-def _check(op: Op, experts: Experts) -> None:
+def _check(op: Op, experts: Experts, row_offset: int) -> None:
     if not isinstance(experts, Experts) or not isinstance(experts.down, Exl3Stack):
-        raise TypeError(f"{op.name}: experts must be an Experts of Exl3Weight, got {type(experts).__name__} of others")
+        raise TypeError(f"{op.name}: experts must be an Experts of Exl3Weight")
+    if not hasattr(row_offset, "__index__"):
+        raise TypeError(f"{op.name}: row_offset must be an integer, got {type(row_offset).__name__}")
 
 
 def _run(
@@ -62,8 +64,8 @@ def grouped_gate_up(
     The window has the rows of `out`. Without that, it runs to the end of `row_index`, and has the dtype of x.
     """
     op = exl3.gate_up_op
-    _check(op, experts)
-    rows = max(math.prod(shape_of(op.name, "row_index", row_index)) - row_offset, 0)
+    _check(op, experts, row_offset)
+    rows = max(math.prod(shape_of(op.name, "row_index", row_index)) - max(row_offset, 0), 0)
     dtype = dtype_name(getattr(x, "dtype", ""))
     options = (bounds, row_index, row_offset, activation, math.inf if limit is None else limit, path)
     return _run(
@@ -92,6 +94,6 @@ def grouped_down(
 ) -> Any:
     """down(x[r]) for each row of the window, without any routing weight. It is fp32, unless `out` has another dtype."""
     op = exl3.down_op
-    _check(op, experts)
+    _check(op, experts, row_offset)
     rows, options = math.prod(shape_of(op.name, "x", x)[:1]), (bounds, None, row_offset, "silu", math.inf, path)
     return _run(op, experts.down, x, rows, "float32", options, out, workspace, stream)

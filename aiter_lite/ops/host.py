@@ -56,5 +56,7 @@ def from_host(owner: str, values: Host, like: Any) -> Any:
     with blame(owner, "the weight"):
         made = producer.empty(like, values.shape, values.dtype.name)
     at, _borrowed = _settled(owner, "the result", OUT, made)
+    if at.dtype != values.dtype.name:
+        raise TypeError(f"{owner}: the library of its arrays must hold {values.dtype.name}, but made {at.dtype}")
     _copy(at.device, at.pointer, values.ctypes.data, values.nbytes)
     return made.array if type(made) is Fresh else made

@@ -87,6 +87,8 @@ def plan(
 ) -> None:
     """The tuner gives `spec`, with its candidates built in, and the `choice` among them."""
     call.check_dtype(x, *DTYPES, "float32", *FP8)
+    if input_activation and x.dtype not in DTYPES:
+        raise call.error("input_activation", 'be None, or "silu" for a 16-bit x', repr(input_activation))
     if x.dtype in FP8 and call.arguments["weight"].dtype not in FP8:
         raise call.error("x", "be float16 or bfloat16 unless the weight is an Fp8Weight", x.dtype, TypeError)
     if x.dtype == "float32" and call.arguments["weight_scale"]:
@@ -163,13 +165,13 @@ def _new_out(op: Op, x: Any, data: Any, bias: Any, dtype: str | None, stream: An
 def _linear_exl3(
     x: Any, weight: Exl3Weight, bias: Any, options: tuple[Any, ...], out: Any, workspace: Any, stream: Any
 ) -> Any:
-    op, (outputs, k), own_bias = exl3.linear_op, weight.shape, weight.bias
+    op = exl3.linear_op
     result = _new_out(op, x, weight, bias, options[0], stream) if out is None else out
     if workspace is None:
-        size = exl3.workspace_bytes(math.prod(shape_of(op.name, "x", x)[:-1]), outputs, k)
+        size = weight.workspace_bytes(math.prod(shape_of(op.name, "x", x)[:-1]))
         workspace = op.empty(x, "x", stream, (size,), "uint8")
-    layer = weight.trellis, weight.suh, weight.svh, own_bias, weight.codebook, outputs, k
-    op.call(stream, result, x, *layer, None if bias is own_bias else bias, *options, workspace)
+    layer = weight.trellis, weight.suh, weight.svh, weight.bias, weight.codebook, *weight.shape
+    op.call(stream, result, x, *layer, bias, *options, workspace)
     return result.array if type(result) is Fresh else result
 
 

@@ -14,10 +14,10 @@ from .exl3_weight import Exl3Stack, Exl3Weight
 from .host import Host, from_host, to_host
 from .linear import FEW_TOKENS
 from .op import Op
-from .operands import DTYPES, check_workspace, checked_weight, layout, weight_parameters
+from .operands import DTYPES, check_workspace, checked_weight, layout, least, weight_parameters
 from .plan import Call
 from .tokens import checked_activation, moe_rows
-from .trace import Real, Sym
+from .trace import Real
 from .weights import Fp8Weight, Int4Weight, dtype_name, parts_of, shape_of
 
 MOST_SLOTS = 512  # AL_MOE_MOST_SLOTS
@@ -27,8 +27,7 @@ _QUANTISED = (Fp8Weight, Int4Weight, Exl3Stack)
 
 def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
     """Of integers, or of a planner's traced ones."""
-    most = slots.min(MOST_GEMM_SLOTS) if isinstance(slots, Sym) else min(slots, MOST_GEMM_SLOTS)
-    return most * (256 + 6 * hidden + 4 * inner) + 16 * count + 2048
+    return least(slots, MOST_GEMM_SLOTS) * (256 + 6 * hidden + 4 * inner) + 16 * count + 2048
 
 
 def _format(weight: Any) -> str:

@@ -1,7 +1,7 @@
 """What the planners of `linear` and `moe` share: checking a weight, and describing operands as the C header does."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import int4, overlap
 from .arguments import IN, INT, OPTIONAL_IN, Kind
@@ -39,6 +39,11 @@ def layout(
 
 def broadcast_strides(array: Array) -> list[Sym]:
     return [stride * (length != 1) for length, stride in zip(array.shape, array.strides, strict=True)]
+
+
+def least(a: Any, b: int) -> Any:
+    """Of an integer that may be traced."""
+    return a.min(b) if isinstance(a, Sym) else min(a, b)
 
 
 def _ceil_div(length: Sym, unit: int) -> Sym:

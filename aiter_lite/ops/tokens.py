@@ -68,8 +68,8 @@ def linear_rows(call: Call, outputs: Int, k: Int, **more: tuple[Array | None, Se
     out, x, bias, gate, out_dtype, activation, workspace = (call.arguments[name] for name in names)
     if not x.shape:
         raise call.error("x", "have at least one axis", "a 0-d array")
-    if activation not in (None, "silu") or (activation and x.dtype not in DTYPES):
-        raise call.error("input_activation", 'be None, or "silu" for a 16-bit x', repr(activation))
+    if activation not in (None, "silu"):
+        raise call.error("input_activation", 'be None, or "silu"', repr(activation))
     leading = x.shape[:-1]
     call.check_shape(x, (*leading, 2 * k if activation else k))
     call.check_shape(out, (*leading, outputs))

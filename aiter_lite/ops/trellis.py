@@ -63,7 +63,7 @@ def hadamard(values: Host) -> Host:
     return spans.reshape(values.shape)
 
 
-def dequantize(trellis: Host, suh: Host, svh: Host, codebook: str, dtype: Any = np.float32) -> Host:
+def dequantize(trellis: Host, suh: Host, svh: Host, codebook: str) -> Host:
     """As [N, K], padding included."""
-    matrix: Host = hadamard((hadamard(decode(trellis, codebook).astype(dtype)) * svh).T) * suh
+    matrix: Host = hadamard((hadamard(decode(trellis, codebook).astype(np.float32)) * svh).T) * suh
     return matrix

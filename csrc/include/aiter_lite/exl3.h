@@ -1,9 +1,9 @@
 /* The C ABI of the exl3 module: layers and experts with trellis-coded weights. docs/exl3.md has the format.
  *
- * Arrays of int64_t are on the host, but for the `formats` of experts. K and N are k and the outputs, rounded up to
- * 128. A trellis is aligned to 16 bytes on a GPU, and so is the workspace everywhere. Scales and a layer's own bias are
- * fp16, contiguous, and padded to K or N; that bias may be null. No output may overlap an input, but that `out` may be
- * `bias`. */
+ * Arrays of int64_t are on the host; the `formats` of experts are on the device. K and N are k and the outputs, rounded
+ * up to 128. A trellis is aligned to 16 bytes on a GPU, and so is the workspace everywhere. Scales and a layer's own
+ * bias are fp16, contiguous, and padded to K or N; that bias may be null. No output may overlap an input, but that
+ * `out` may be `bias`. */
 #ifndef AITER_LITE_EXL3_H
 #define AITER_LITE_EXL3_H
 
@@ -46,8 +46,8 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
  * of gate_up, and R * (4 * inner + 64) + 4 * experts + 1024 bytes more. */
 al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts, int64_t top_k, void* out,
                       const int64_t* out_layout, const void* x, const int64_t* x_layout, const void* gate_up,
-                      const int64_t* gate_up_formats, const void* gate_up_suh, const void* gate_up_svh,
-                      const void* gate_up_bias, const void* down, const int64_t* down_formats, const void* down_suh,
+                      const void* gate_up_formats, const void* gate_up_suh, const void* gate_up_svh,
+                      const void* gate_up_bias, const void* down, const void* down_formats, const void* down_suh,
                       const void* down_svh, const void* down_bias, const void* ids, const int64_t* ids_strides,
                       int ids_are_int64, const void* weights, const int64_t* weights_layout, int activation,
                       float limit, int portable, void* workspace, int64_t workspace_bytes, al_stream stream);
@@ -60,7 +60,7 @@ al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t exp
  * workspace   that of the layers, and R * 64 + 4 * experts + 1024 bytes more */
 al_status al_exl3_grouped(int64_t rows, int64_t outputs, int64_t k, int64_t experts, int sides, void* out,
                           const int64_t* out_layout, const void* x, const int64_t* x_layout, int64_t x_rows,
-                          const void* trellis, const int64_t* formats, const void* suh, const void* svh,
+                          const void* trellis, const void* formats, const void* suh, const void* svh,
                           const void* own_bias, const int32_t* bounds, const int32_t* row_index, int64_t index_count,
                           int64_t row_offset, int activation, float limit, int portable, void* workspace,
                           int64_t workspace_bytes, al_stream stream);

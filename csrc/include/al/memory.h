@@ -25,6 +25,22 @@ AL_DEVICE Vec<u32, 4> load_once(const void* from) {
 #endif
 }
 
+// An object of whole words that a kernel with an early start reads before wait_for_inputs(). It comes from L2, since
+// the nearest cache may still hold what an earlier call read there.
+template <class T>
+AL_DEVICE T load_early(const T* from) {
+  u32 words[sizeof(T) / 4];
+  AL_EACH (i, int(sizeof(T)) / 4) {
+    const u32* word = reinterpret_cast<const u32*>(from) + i;
+#if AL_SM >= 90
+    asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(words[i]) : "l"(word));
+#else
+    words[i] = arch::load<u32>(word);
+#endif
+  }
+  return bit_cast<T>(words);
+}
+
 // start + count * bytes. Left to nvcc, that may take four instructions.
 AL_DEVICE const u8* step_on(const u8* start, u32 count, u32 bytes) {
 #ifdef AL_SM

@@ -27,6 +27,7 @@ struct Peak {
 
 // A NaN may be passed over.
 struct Larger {
+  static constexpr float kIdentity = -__builtin_inff();
   AL_DEVICE float operator()(float a, float b) const { return kGpu ? __builtin_fmaxf(a, b) : max(a, b); }
   template <class V>
   AL_DEVICE V operator()(V a, V b) const {

@@ -102,7 +102,8 @@ struct Grid {
   int blocks_y = 1;
   int threads_y = 1;
   int cluster = 1;  // consecutive blocks in x that form a cluster, at most kMaxCluster
-  // Lets the kernel start while its predecessor drains. It must call wait_for_inputs() before it touches memory.
+  // Lets the kernel start while its predecessor drains. Until it calls wait_for_inputs() it must write nothing,
+  // and may read only past L1, and only what a predecessor that has itself waited does not write.
   bool early_start = false;
   i64 bytes = -1;  // memory traffic, if known: the CPU keeps small work on the calling thread
 };

@@ -13,16 +13,17 @@ using Own = Span<kLanes, al::kGpu ? 4 : 8>;
 // A span of a layer's outputs for one row, or zeros for a row in no batch. Only the sums need waiting for.
 AL_DEVICE Own outputs_of(const Product& p, const Schedule& schedule, int side, int row, u32 span) {
   constexpr int kAtOnce = AL_SHARED_TILES ? 17 : 1;
-  const Note note = p.notes[side * p.rows + row];
+  const Note note = al::load_early(p.notes + side * p.rows + row);
   const bool exists = note.batch >= 0;
   const auto sharers = exists && !p.whole_tiles ? schedule.sharers(p, note.batch, side, span) : Schedule::Sharers{};
   const i64 first_scale = ((i64(note.expert) * p.layers.sides + side) * p.layers.output_spans() + span) * kSpan;
   const auto floats = [](const float* from, int v)
                           AL_INLINE { return al::widen(al::load<Own::N>(from + Own::column(v))); };
-  const auto halves = [&](const f16* from, int v)
-                          AL_INLINE { return al::load<Own::N>(from + first_scale + Own::column(v)); };
   al::Pack<f16, Own::N> scales[Own::kVectors];
-  Own::each([&](int v) AL_INLINE { scales[v] = halves(p.layers.svh, v); });
+  Own::each([&](int v) AL_INLINE {
+    scales[v] =
+        al::load_early(reinterpret_cast<const al::Pack<f16, Own::N>*>(p.layers.svh + first_scale + Own::column(v)));
+  });
   al::wait_for_inputs();
   Own own;
   Own::each([&](int v) AL_INLINE { own.at[v] = floats(Schedule::sums(p, side * p.rows + row, span), v); });
@@ -37,7 +38,10 @@ AL_DEVICE Own outputs_of(const Product& p, const Schedule& schedule, int side, i
   }
   own.transform();
   Own::each([&](int v) AL_INLINE { own.at[v] = own.at[v] * al::widen(scales[v]) * note.factor; });
-  if (p.layers.bias) Own::each([&](int v) AL_INLINE { own.at[v] += al::widen(halves(p.layers.bias, v)); });
+  if (p.layers.bias)
+    Own::each([&](int v) AL_INLINE {
+      own.at[v] += al::widen(al::load<Own::N>(p.layers.bias + first_scale + Own::column(v)));
+    });
   return exists ? own : Own{};
 }
 
@@ -70,6 +74,7 @@ AL_DEVICE void combine(const CombineParams& p) {
   const u32 wanted = (al::block_x() * kTurnThreads + u32(al::thread_x()) % kTurnThreads) / kLanes;
   const u32 span = al::min(wanted, p.product.layers.output_spans() - 1);
   const Schedule schedule(p.product);
+  al::wait_for_inputs();
   Own total = {};
   AL_NO_UNROLL
   for (int begun = 0; begun < top_k; begun += turns) {

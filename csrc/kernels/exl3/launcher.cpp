@@ -8,6 +8,8 @@ namespace {
 using namespace exl3;
 using products::holds;
 
+static_assert(sizeof(Format) == 8 * AL_EXL3_FORMAT_FIELDS && int(kMul1) == AL_EXL3_MUL1 && int(kMcg) == AL_EXL3_MCG);
+
 constexpr i64 kMostLength = 1 << 24, kMostExperts = 1 << 16;
 
 bool is_aligned(const void* data) { return !al::kGpu || reinterpret_cast<al::u64>(data) % 16 == 0; }
@@ -22,10 +24,10 @@ Values values(const void* data, const i64* layout, i64 first_row, i64 columns) {
           layout[AL_EXL3_COLUMN_STRIDE] == 1 && (row | columns) % 8 == 0 && is_aligned(data)};
 }
 
-bool read_layers(Layers& layers, int sides, i64 outputs, i64 k, const void* trellis, const i64* formats,
+bool read_layers(Layers& layers, int sides, i64 outputs, i64 k, const void* trellis, const void* formats,
                  const void* suh, const void* svh, const void* bias) {
   layers = {static_cast<const u16*>(trellis),
-            reinterpret_cast<const Format*>(formats),
+            static_cast<const Format*>(formats),
             {},
             static_cast<const f16*>(suh),
             static_cast<const f16*>(svh),
@@ -88,8 +90,8 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
 
 al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts, int64_t top_k, void* out,
                       const int64_t* out_layout, const void* x, const int64_t* x_layout, const void* gate_up,
-                      const int64_t* gate_up_formats, const void* gate_up_suh, const void* gate_up_svh,
-                      const void* gate_up_bias, const void* down, const int64_t* down_formats, const void* down_suh,
+                      const void* gate_up_formats, const void* gate_up_suh, const void* gate_up_svh,
+                      const void* gate_up_bias, const void* down, const void* down_formats, const void* down_suh,
                       const void* down_svh, const void* down_bias, const void* ids, const int64_t* ids_strides,
                       int ids_are_int64, const void* weights, const int64_t* weights_layout, int activation,
                       float limit, int portable, void* workspace, int64_t workspace_bytes, al_stream stream) {
@@ -132,7 +134,7 @@ al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t exp
 
 al_status al_exl3_grouped(int64_t rows, int64_t outputs, int64_t k, int64_t experts, int sides, void* out,
                           const int64_t* out_layout, const void* x, const int64_t* x_layout, int64_t x_rows,
-                          const void* trellis, const int64_t* formats, const void* suh, const void* svh,
+                          const void* trellis, const void* formats, const void* suh, const void* svh,
                           const void* own_bias, const int32_t* bounds, const int32_t* row_index, int64_t index_count,
                           int64_t row_offset, int activation, float limit, int portable, void* workspace,
                           int64_t workspace_bytes, al_stream stream) {

@@ -23,7 +23,7 @@ class Schedule {
  public:
   AL_DEVICE explicit Schedule(const Product& p) : depth_(p.layers.k_spans()) {
     constexpr u32 kLeastShare = 2;
-    const u32 batches = p.batches ? *p.batch_count : (p.rows + p.batch_rows() - 1) >> p.batch_log2;
+    const u32 batches = p.batches ? al::load_early(p.batch_count) : (p.rows + p.batch_rows() - 1) >> p.batch_log2;
     total_ = batches * p.layers.sides * p.layers.output_spans() * depth_;
     share_ = p.whole_tiles ? depth_ : al::max((total_ + p.blocks - 1) / p.blocks, kLeastShare);
   }
@@ -39,13 +39,11 @@ class Schedule {
       const u32 layer = tile / p.layers.output_spans(), span = tile - layer * p.layers.output_spans();
       const int number = layer >> (p.layers.sides - 1), side = layer & (p.layers.sides - 1);
       const experts::Batch batch =
-          p.batches ? p.batches[number]
+          p.batches ? al::load_early(p.batches + number)
                     : experts::Batch{0, number * p.batch_rows(),
                                      al::min(p.batch_rows(), p.rows - number * p.batch_rows()), 0, 0};
-      Format format = p.layers.format;  // a choice between the two addresses would put the parameters in scratch memory
-      if (p.layers.formats)
-        format = al::bit_cast<Format>(
-            al::load<8>(reinterpret_cast<const u32*>(p.layers.formats + batch.expert * p.layers.sides + side)));
+      Format format = p.layers.format;
+      if (p.layers.formats) format = al::load_early(p.layers.formats + batch.expert * p.layers.sides + side);
       const u32 row = side * p.rows + batch.first, x_pitch = depth_ * kSpan;
       visit(Segment{
           format,
