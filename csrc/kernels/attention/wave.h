@@ -111,7 +111,8 @@ class Wave {
     if (!kEarlyKeys) load_scales();
     after_keys();
     u32 weights[E::kLaneRows][E::kLaneTokens / 2] = {};
-    constexpr int kFew = K == kNarrow ? (E::kLaneRows + 1) / 2 : E::kLaneRows;
+    // Few rows need only half of the work. int8 on dot products has no registers for both ways.
+    constexpr int kFew = K == kNarrow && (kHasMatrix || kFormat != kInt8) ? (E::kLaneRows + 1) / 2 : E::kLaneRows;
     if (kFew < E::kLaneRows && block_rows_ <= kFew * kLeadRows) {
       weigh<kFew>(first, scores, token_scales, weights);
     } else {
@@ -164,7 +165,7 @@ class Wave {
   // If registers allow, a tile's loads are all in flight together.
   static constexpr int kSideRegisters = kTileTokens * D * kBits / 32 / al::kWave;
   static constexpr bool kEarlyKeys = kDirect && (D <= 128 || al::kWave == 64);
-  static constexpr bool kEarlyValues = kEarlyKeys && kSideRegisters <= (kHasMatrix ? 32 : 16);
+  static constexpr bool kEarlyValues = kEarlyKeys && (kHasMatrix ? kSideRegisters <= 32 : kBits < 16 && D == 64);
 
   static constexpr bool kFencesRuns =
       !al::kPrefetches || (kDirect && kSideRegisters > 64);  // else the compiler loads them all first
@@ -178,7 +179,7 @@ class Wave {
   using Floats = al::Vec<float, E::kLaneTokens>;
 
   // From products to probabilities, with the running softmax. The scales of int8 values go into them, relative to the
-  // largest so far. Most tiles need no mask and change no exponent, and then lanes exchange nothing.
+  // largest so far. Most tiles need no mask and change no exponent, and then the matrix tile's lanes exchange nothing.
   template <int Live>  // of this lane's rows
   AL_DEVICE void weigh(int first, const float (&raw)[E::kKeyTokens][E::kLaneRows][E::kSums],
                        const float (&token_scales)[2][E::kLaneTokens],
@@ -195,7 +196,7 @@ class Wave {
       grows |= __builtin_fmaf(largest_of(scores[i]), factors[i], offsets[i]) > kBoostLog2 + kLag;
     }
     const bool at_edge = first < all_see_from_ || first + kTileTokens - 1 > all_see_to_;
-    if (al::wave_any(grows) || at_edge || p_.softcap) {
+    if (E::kParts > 1 || al::wave_any(grows) || at_edge || p_.softcap) {
       AL_EACH (i, Live) scores[i] *= factors[i], factors[i] = 1, offsets[i] = kBoostLog2;
       if (p_.softcap) {
         AL_EACH (i, Live) scores[i] = soft_capped(scores[i], p_.softcap);

@@ -34,8 +34,11 @@ struct Int4Groups {
     };
     auto words = al::Vec<u32, N>{} + of(0);
     if (N > 1 && __builtin_expect(p.weight.column_shift < 7, 0)) {
-      const u32 four[] = {of(0), of(1), of(2), of(3)};
-      AL_EACH (i, N) words[i] = four[i % 4];
+#ifdef AL_CPU
+      al::Vec<u32, N> places;
+      AL_EACH (i, N) places[i] = i % 4;
+      AL_EACH (i, 3) words = places == i + 1 ? al::Vec<u32, N>{} + of(i + 1) : words;  // a masked broadcast each
+#endif
     }
     scale = al::bit_cast<al::Vec<float, N>>(words & ~31u);
     offset = ((0x1p23f - 16) - al::bit_cast<al::Vec<float, N>>((words & 31u) | 0x4b000000u)) * scale;

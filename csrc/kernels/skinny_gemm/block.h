@@ -13,7 +13,7 @@ class Block {
   // With a `choice`, its expert is that of one of a token's choices.
   AL_DEVICE explicit Block(const Params& p, int choice = -1) : p_(p) {
     const u32 slow = u32(al::block_x()) / p.fast_blocks, fast = al::block_x() - slow * p.fast_blocks;
-    batch_ = p.rows_first ? slow : fast, first_row_ = (p.rows_first ? fast : slow) << p.block_rows_log2;
+    batch_ = p.rows_first ? slow : fast, first_row_ = (p.rows_first ? fast : slow) * p.block_rows;
     if (p.groups) {
       expert = p.groups[batch_].expert, count = p.groups[batch_].count;
     } else if (choice >= 0) {
@@ -43,7 +43,7 @@ class Block {
     const int row = al::min(first_row_ + r, p_.outputs - 1);
     return p_.gated ? (row >> 1) + (row & 1) * (p_.outputs >> 1) : row;
   }
-  AL_DEVICE int rows() const { return al::min(p_.outputs - first_row_, 1 << p_.block_rows_log2); }
+  AL_DEVICE int rows() const { return al::min(p_.outputs - first_row_, p_.block_rows); }
 
   AL_DEVICE const WeightElement* weights(int row) const { return products::weight_row(p_, expert, row); }
   AL_DEVICE const u32* scales(int row) const { return weight_scales(p_, expert, row); }
@@ -55,6 +55,12 @@ class Block {
     Single value{sum(i, r)};
     if (p_.gated) value = experts::swiglu(value, Single{sum(i, r + 1)}, p_.activation);
     write_results(p_, slot(i), (first_row_ + r) >> p_.gated, 1, value);
+  }
+
+  // The same for the rows from r on, of a product that is not gated.
+  template <class Floats>
+  AL_DEVICE void finish_rows(int i, int r, Floats sums) const {
+    write_results(p_, slot(i), first_row_ + r, rows() - r, sums);
   }
 
  private:

@@ -93,6 +93,14 @@ inline Choice choose(const Params& p, i64 tokens, i64 outputs, bool can_prepare,
 
 inline int floor_log2(i64 value) { return 63 - __builtin_clzll(al::max<i64>(value, 1)); }
 
+// Each block stages x, so there are as few as give every thread the same number.
+inline int cpu_block_rows(i64 outputs) {
+  outputs = al::max<i64>(outputs, 1);
+  int threads = 1;
+  al::compute_units(&threads);
+  return al::ceil_div(outputs, al::ceil_div(outputs, i64(threads) * kStagedRows) * threads * 16) * 16;
+}
+
 // Sets the geometry, but for the batches.
 inline al::Grid shape_blocks(Params& p, const Choice& choice) {
   al::Grid grid;
@@ -108,11 +116,12 @@ inline al::Grid shape_blocks(Params& p, const Choice& choice) {
       waves_log2 = al::min(al::max(waves_log2, p.split_log2 + p.choices_log2), floor_log2(tile.most_waves()));
       p.split_log2 = al::min(p.split_log2 + p.choices_log2, waves_log2);
     }
-    p.block_rows_log2 = rows_log2 + waves_log2 - p.split_log2;
+    p.block_rows = 1 << (rows_log2 + waves_log2 - p.split_log2);
     p.ahead = choice.launch.ahead;
     grid.threads_x = al::kWave, grid.threads_y = 1 << waves_log2;
-  } else {  // on the CPU, staging x is work that more rows repay, and many blocks keep many threads busy
-    p.block_rows_log2 = al::min(al::max(floor_log2(p.outputs / (al::kGpu ? 256 : 32)), 4), floor_log2(kStagedRows));
+  } else {
+    p.block_rows =
+        al::kGpu ? al::min(1 << al::max(floor_log2(p.outputs / 256), 4), kStagedRows) : cpu_block_rows(p.outputs);
     grid.threads_x = kStagedThreads;
   }
   return grid;
@@ -125,7 +134,7 @@ inline al_status launch(Params p, const Choice& choice, T* scratch, al_stream st
   }
   al::Grid grid = shape_blocks(p, choice);
   // Blocks that may read the same weights are neighbours. A GPU's routed groups do not, and the empty ones come last.
-  const i64 row_blocks = al::ceil_div(p.outputs, 1 << p.block_rows_log2);
+  const i64 row_blocks = al::ceil_div(p.outputs, p.block_rows);
   p.rows_first = al::kGpu && p.groups;
   p.fast_blocks = p.rows_first ? row_blocks : p.batches;
   grid.blocks_x = row_blocks * p.batches;

@@ -77,7 +77,7 @@ al_status al_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, const
   if (choice && !chosen.built) return AL_INVALID_ARGUMENT;
   p.batch_slots = chosen.batch_slots();
   const al::Grid block = shape_blocks(p, chosen);
-  const i64 threads = al::ceil_div(outputs, 1 << p.block_rows_log2) * block.threads_x * block.threads_y;
+  const i64 threads = al::ceil_div(outputs, p.block_rows) * block.threads_x * block.threads_y;
   const i64 most = al::min<i64>(p.slots, al::max<i64>(al::kMaxGridThreads / threads, 1) * p.batch_slots);
   for (i64 first = 0; first < tokens; first += most) {
     Params part = p;

@@ -13,9 +13,9 @@ constexpr int kVectorColumns = kKind == kInt4 ? 32 : 16 / sizeof(WeightElement);
 
 struct Params : Product {
   // A block takes some rows for one batch of slots.
-  u32 batches, fast_blocks;  // the latter counts whichever changes from one block to the next:
-  bool rows_first;           // the rows, or else the batches
-  int block_rows_log2, batch_slots;
+  u32 batches, fast_blocks;      // the latter counts whichever changes from one block to the next:
+  bool rows_first;               // the rows, or else the batches
+  int block_rows, batch_slots;   // the former is a power of two on a GPU
   const experts::Group* groups;  // the batches, if they were routed; else, with ids, batch b is slot b alone
   bool routed_early;             // the batches may be read before wait_for_inputs()
 

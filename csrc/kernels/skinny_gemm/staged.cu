@@ -109,7 +109,7 @@ AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int
     const auto pairs = [&](const void* row) { return al::load<32>(static_cast<const al::bf16*>(row) + at); };
     AL_UNROLL
     for (int r = 0; r < kRows; ++r) {
-      __builtin_prefetch(rows[r].data + at + 512);
+      __builtin_prefetch(rows[r].data + at + (p.k > 2048 ? 512 : kRows * p.weight.row));  // short rows: the next ones
       const auto weights = pairs(rows[r].data);
       AL_UNROLL
       for (int s = 0; s < Slots; ++s) sums[r][s] = al::dot_pairs(sums[r][s], weights, pairs(x + s * pitch));
@@ -169,8 +169,13 @@ AL_DEVICE void run(const Params& p) {
   AL_NO_UNROLL
   for (int slot = 0; slot < ending.count; ++slot) {
     AL_NO_UNROLL
-    for (int r = al::thread_x() << p.gated; r < ending.rows(); r += kStagedThreads << p.gated) {
-      ending.finish(slot, r, [&](int i, int row) { return totals[i * kStagedRows + row]; });
+    for (int r = al::thread_x() << p.gated; r < ending.rows(); r += p.gated ? 2 * kStagedThreads : N * kStagedThreads) {
+      const float* sums = totals + slot * kStagedRows;
+      if (al::kGpu || p.gated) {
+        ending.finish(slot, r, [&](int, int row) { return sums[row]; });
+      } else {
+        ending.finish_rows(slot, r, al::widen(al::load<N>(sums + r)));
+      }
     }
   }
 }

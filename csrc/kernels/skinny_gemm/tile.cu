@@ -304,7 +304,7 @@ AL_DEVICE void run(const Params& p) {
     AL_EACH (i, kTile.most_waves()) total += u32(i) < turns ? first[i * kWaveSums] : 0.0f;
     return total;
   };
-  const int row_bits = p.block_rows_log2 - p.gated;
+  const int row_bits = 31 - al::arch::leading_zeros(p.block_rows) - p.gated;
   AL_NO_UNROLL
   for (int at = number * al::kWave + al::thread_x(); at < block.count << row_bits; at += al::threads_y() * al::kWave) {
     const int r = (at & ((1 << row_bits) - 1)) << p.gated;
