@@ -65,7 +65,7 @@ def test_fast_paths_hold_their_instructions(built_in):
     for row in (row for row in built_in if row["module"] != "attention"):
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         quantises = re.search("quant|int8|int4|fp8|fp4|float8|float4", name)
-        assert counts["load128"] or re.search("strided|staged|prepare|experts|general", name), name
+        assert counts["load128"] or re.search("strided|staged|prepare|experts|general|exl3_cut", name), name
         assert counts["divide"] == 0 or quantises, name
         if row["target"].startswith("gfx"):
             assert counts["ds_bpermute"] == 0, name

@@ -54,6 +54,14 @@ int __builtin_amdgcn_update_dpp(int old, int value, int control, int row_mask, i
   return valid ? fetched : bound_ctrl ? 0 : old;
 }
 
+// Within each 32 lanes, the pattern has five bits each for an and, an or and an exclusive or with the lane's number.
+int __builtin_amdgcn_ds_swizzle(int value, int pattern) {
+  if (pattern >> 15) fail("only the bit masks of ds_swizzle are simulated, not the pattern %#x", pattern);
+  const int source = ((lane_id() & (pattern | 32)) | (pattern >> 5 & 31)) ^ pattern >> 10;
+  al::u32 fetched;
+  return exchange("ds_swizzle", pattern, value, source, fetched) ? fetched : 0;
+}
+
 // An inactive lane gives zero.
 int __builtin_amdgcn_ds_bpermute(int byte, int value) {
   al::u32 fetched;

@@ -4,7 +4,6 @@
 // Each target's file defines, in al::matrix:
 //
 //   kColumns                     8 on NVIDIA, else 16
-//   kNative                      whether there is an instruction for it
 //   kLaneRows, row(i)            the rows of A that this lane holds, which are also those of its sums
 //   kLaneColumns, column(i)      the rows of B that it holds
 //   kDepthLanes, depth_lane()    it holds part depth_lane() of each of those rows, cut into kDepthLanes equal parts

@@ -82,6 +82,12 @@ AL_DEVICE float from_partner(float value, [[maybe_unused]] int mask) {
 #if defined(AL_SM)
   asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+f"(value) : "r"(mask));
 #elif defined(AL_GFX)
+  using namespace arch;
+  if (mask == 1) return dpp<kSwapNeighbours>(value);
+  if (mask == 2) return dpp<kSwapPairs>(value);
+  if (mask == 4) return dpp<kQuadMirror>(dpp<kRowHalfMirror>(value));
+  if (mask == 8) return dpp<kRowHalfMirror>(dpp<kRowMirror>(value));
+  if (mask == 16) return bit_cast<float>(__builtin_amdgcn_ds_swizzle(bit_cast<int>(value), kSwapRows));
   value = bit_cast<float>(__builtin_amdgcn_ds_bpermute((thread_x() % kWave ^ mask) * 4, bit_cast<int>(value)));
 #endif
   return value;

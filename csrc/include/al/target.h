@@ -39,11 +39,11 @@ template <bool First, class A, class B>
 using Pick = typename Picker<First, A, B>::type;
 
 #if defined(AL_GFX)
-constexpr int kWave = AL_GFX >= 10 ? 32 : 64;
+constexpr int kGfx = AL_GFX, kWave = AL_GFX >= 10 ? 32 : 64;
 #elif defined(AL_SM)
-constexpr int kWave = 32;
+constexpr int kGfx = 0, kWave = 32;
 #else
-constexpr int kWave = 1;
+constexpr int kGfx = 0, kWave = 1;
 #endif
 
 // Whether it has CDNA's matrix instructions, as they are from gfx90a on.
@@ -56,6 +56,9 @@ constexpr int kWave = 1;
 // On the CPU a block is one lane with wide vectors, which may start at any element.
 constexpr bool kGpu = kWave > 1;
 constexpr int kMaxThreads = kGpu ? 1024 : 1;
+
+// Whether the matrix tile runs on matrix instructions.
+constexpr bool kHasMatrix = kGfx ? kGfx >= 11 || AL_MFMA : kGpu;
 
 // Blocks that can reduce together through each other's shared memory.
 #if defined(AL_SM) && AL_SM >= 90 && AL_SM < 120

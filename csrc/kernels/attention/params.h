@@ -121,11 +121,7 @@ constexpr int kTransferThreads = al::block_size(256);
 constexpr int kMergeThreads = al::block_size(256), kMergeLanes = al::kGpu ? D / 4 : 1, kMergeLoads = al::kGpu ? 8 : 1;
 
 // The matrix tile serves where a lane's sums are its own part of the next operand.
-#if defined(AL_SM) || AL_GFX >= 12 || AL_MFMA
-constexpr bool kHasMatrix = true;
-#else
-constexpr bool kHasMatrix = false;
-#endif
+constexpr bool kHasMatrix = al::kHasMatrix && al::kGfx != 11;
 
 enum Kind { kNarrow, kWide, kStrided };  // of kernel: for a few rows, for many, and for any layout
 

@@ -103,6 +103,7 @@ class Wave {
         u32 key[E::kStepPairs];
         AL_EACH (w, E::kStepPairs) key[w] = channel_pair(keys[(begun + w) / kRunPairs][c], (begun + w) % kRunPairs);
         E::multiply(scores[c], query, key);
+        if (kFinishesSums && D > 128) al::finish_sums(scores[c]), al::issue_loads();
       }
       if (kFinishesSums) al::finish_sums(scores);
       if (!kEarlyKeys && kFencesRuns) al::issue_loads();

@@ -107,15 +107,10 @@ constexpr int finish_lanes(bool shared_tiles) { return !al::kGpu ? 1 : shared_ti
 constexpr int kRotateThreads = al::block_size(al::kMaxCluster > 1 ? 896 : 512), kFinishThreads = al::block_size(256);
 constexpr int kProductThreads = al::block_size(4 * al::kWave);
 
-#if defined(AL_SM) || AL_GFX >= 11 || AL_MFMA
-constexpr bool kHasMatrix = true;
-#else
-constexpr bool kHasMatrix = false;
-#endif
-
 enum Kind { kFew, kMany, kPortable };  // of product kernel. The first two use the matrix tile
 
-constexpr int batch_rows(Kind kind) { return !al::kGpu ? 32 : kind == kMany ? 64 : 16; }
+// RDNA3's operands take twice the registers, and leave none for the sums of 64 rows.
+constexpr int batch_rows(Kind kind) { return !al::kGpu ? 32 : kind != kMany ? 16 : al::kGfx == 11 ? 32 : 64; }
 
 // Blocks that a compute unit runs at once.
 constexpr int resident(Kind kind) { return !al::kGpu ? 1 : kind == kFew ? 4 : 3; }

@@ -49,7 +49,8 @@ class Row {
   u8* start_;
 };
 
-constexpr int log2_of(int power) { return (power > 1) + (power > 2) + (power > 4) + (power > 8) + (power > 16); }
+template <int Power>
+constexpr int kLog2 = (Power > 1) + (Power > 2) + (Power > 4) + (Power > 8) + (Power > 16);
 
 // A lane has vectors of N values.
 template <int Lanes, int Length>
@@ -76,17 +77,17 @@ struct Span {
   AL_DEVICE void transform() {
     each([&](int v) AL_INLINE {
       Floats& own = at[v];
-      AL_EACH (log2, log2_of(N)) {
+      AL_EACH (log2, kLog2<N>) {
         Floats other, signs;
         AL_EACH (i, N) other[i] = own[i ^ 1 << log2], signs[i] = i >> log2 & 1 ? -1 : 1;
         own = own * signs + other;
       }
-      AL_EACH (log2, log2_of(Lanes)) {
+      AL_EACH (log2, kLog2<Lanes>) {
         const float sign = al::thread_x() >> log2 & 1 ? -1 : 1;
         AL_EACH (i, N) own[i] = own[i] * sign + al::from_partner(own[i], 1 << log2);
       }
     });
-    AL_EACH (log2, log2_of(kVectors))
+    AL_EACH (log2, kLog2<kVectors>)
       each([&](int v) AL_INLINE {
         if (v >> log2 & 1) return;
         const Floats low = at[v], high = at[v | 1 << log2];

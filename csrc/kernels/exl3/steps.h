@@ -11,7 +11,7 @@ using products::Arena;
 inline Kind kind_for(int rows, int experts, bool portable) {
   // Half of the experts get more than their even share.
   const int few = experts > 1 ? batch_rows(kFew) * 5 / 8 * experts : 0;
-  return portable || !kHasMatrix ? kPortable : rows <= al::max(few, batch_rows(kFew)) ? kFew : kMany;
+  return portable || !al::kHasMatrix ? kPortable : rows <= al::max(few, batch_rows(kFew)) ? kFew : kMany;
 }
 
 inline i64 workspace_for(const Layers& layers, i64 rows) {
@@ -74,7 +74,7 @@ class Steps {
     const al_status status = launch(
         exl3_rotate, {i64(p_.rows) << from.parts_log2, threads, p_.layers.sides / from.block_sides}, p_.layers.k, from);
     al::Kernel<Product>* kernel = &exl3_portable;
-    if constexpr (kHasMatrix) kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
+    if constexpr (al::kHasMatrix) kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
     return status ? status : launch(*kernel, {p_.blocks, kProductThreads}, i64(p_.layers.k) * p_.layers.outputs, p_);
   }
 

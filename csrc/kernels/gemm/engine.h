@@ -86,7 +86,7 @@ struct SingleEngine {
   }
 };
 
-using E = al::Pick<kKind == kFloat32 || !al::matrix::kNative, SingleEngine, MatrixEngine>;
+using E = al::Pick<kKind == kFloat32 || !al::kHasMatrix, SingleEngine, MatrixEngine>;
 using Sums = al::matrix::SumsOf<E::kLaneRows, E::kLaneSums>;
 
 constexpr int kRowFragments = kTile.wave_rows / E::kRows, kTokenFragments = kTile.wave_tokens / E::kColumns;

@@ -5,15 +5,14 @@
 
 namespace al::matrix {
 
-constexpr bool kNative = AL_MFMA || AL_GFX >= 11;
 constexpr int kColumns = 16, kLaneRows = 1, kLaneColumns = 1, kLaneSums = kRows * kColumns / kWave;
 constexpr int kDepthLanes = AL_MFMA || AL_GFX >= 12 ? kWave / 16 : 1;
 
 AL_DEVICE int row(int) { return lane() % 16; }
-AL_DEVICE int column(int) { return kNative ? lane() % 16 : (lane() + lane() / 16 * kLaneSums) % 16; }
+AL_DEVICE int column(int) { return kHasMatrix ? lane() % 16 : (lane() + lane() / 16 * kLaneSums) % 16; }
 AL_DEVICE int depth_lane() { return kDepthLanes > 1 ? lane() / 16 : 0; }
 AL_DEVICE int sum_column(int e) {
-  return !kNative ? (column(0) - e) & 15 : AL_GFX == 11 ? 2 * e + lane() / 16 : lane() / 16 * kLaneSums + e;
+  return !kHasMatrix ? (column(0) - e) & 15 : AL_GFX == 11 ? 2 * e + lane() / 16 : lane() / 16 * kLaneSums + e;
 }
 
 namespace instruction {

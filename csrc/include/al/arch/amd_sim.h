@@ -74,6 +74,7 @@ void __builtin_amdgcn_s_barrier();
 
 int __builtin_amdgcn_update_dpp(int old, int value, int control, int row_mask, int bank_mask, bool bound_ctrl);
 int __builtin_amdgcn_ds_bpermute(int byte, int value);
+int __builtin_amdgcn_ds_swizzle(int value, int pattern);
 int __builtin_amdgcn_readlane(int value, int lane);
 unsigned __builtin_amdgcn_mbcnt_lo(unsigned mask, unsigned add);
 unsigned __builtin_amdgcn_mbcnt_hi(unsigned mask, unsigned add);

@@ -3,7 +3,6 @@
 
 namespace al::matrix {
 
-constexpr bool kNative = false;
 constexpr int kColumns = 16, kLaneRows = kRows, kLaneColumns = kColumns, kDepthLanes = 1, kLaneSums = kColumns;
 
 AL_DEVICE int row(int i) { return i; }

@@ -3,7 +3,6 @@
 
 namespace al::matrix {
 
-constexpr bool kNative = true;
 constexpr int kColumns = 8, kLaneRows = 2, kLaneColumns = 1, kDepthLanes = 4, kLaneSums = 2;
 
 AL_DEVICE int row(int i) { return lane() / 4 + 8 * i; }
