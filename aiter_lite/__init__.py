@@ -7,11 +7,14 @@ from .ops.attention import paged_attention
 from .ops.exl3 import exl3_path
 from .ops.exl3_checkpoint import Exl3Checkpoint
 from .ops.exl3_weight import Exl3Weight
+from .ops.experts import Experts
+from .ops.fp8_weight import Fp8Weight
 from .ops.grouped import grouped_down, grouped_gate_up
+from .ops.int4_weight import Int4Weight
 from .ops.kv_cache import PagedKVCache
 from .ops.linear import linear, wvSplitK
 from .ops.module import load_module, preload
-from .ops.moe import Experts, moe
+from .ops.moe import moe
 from .ops.quantize import fp8_dtype, quantize
 from .ops.rmsnorm import (
     add_rmsnorm,
@@ -31,7 +34,6 @@ from .ops.rmsnorm_quant import (
     rmsnorm_quant,
 )
 from .ops.simulation import simulate
-from .ops.weights import Fp8Weight, Int4Weight
 
 __version__ = "0.1.0"
 __all__ = [

@@ -84,6 +84,31 @@ def test_a_tile_shared_by_many_blocks_and_a_block_with_many_tiles(backend, path,
         check(run(backend, al.linear, x, weight, path=path), reference.layer(x, weight))
 
 
+def test_many_tokens_multiply_by_the_decoded_layer(backend, dtype, rng):
+    """With only the smaller workspace, they go the usual way."""
+    cases = [(192 + index, *form) for index, form in enumerate(FORMATS)][:: 13 if backend.small else 1]
+    for rows, bits, codebook in [*cases, *[(4100, 4, "mcg"), (17001, 2.5, "mul1")] * (not backend.small)]:
+        weight = layer(rng, 130, 140, bits, codebook, bias=rows % 2)
+        both, bias, gate = (normal(rng, (rows, n), dtype) for n in (280, 130, 1))
+        exact = (reference.layer(swiglu(*np.split(both.astype(float), 2, -1)), weight) + bias) * gate
+        for size in [weight.workspace_bytes(rows), *[exl3.workspace_bytes(rows, 130, 140)] * (rows > 2048)]:
+            out, workspace = Guarded(np.ones((rows, 130), F32), "odd pitch"), Scratch(size)
+            named = {"input_activation": "silu", "out_gate": gate, "out": out.array, "workspace": workspace.array}
+            run(backend, al.linear, both, weight, bias, **named)
+            check(out.array / gate, exact / gate)
+            assert out.guards_intact() and workspace.guards_intact()
+
+
+def test_the_decoded_layer_is_exact(backend, rng):
+    module, places = al.load_module("exl3"), np.arange(256)
+    places = places // 32 * 32 + places // 2 % 4 * 8 + places // 8 % 4 * 2 + places % 2
+    for bits, codebook in FORMATS:
+        tiles, decoded = layer(rng, 256, 256, bits, codebook).trellis, np.empty((256, 256), F16)
+        form = 0, tiles[0].size, int(2 * bits), trellis.CODEBOOKS.index(codebook)
+        backend(module.al_exl3_decode, 256, 256, decoded, tiles, form)
+        np.testing.assert_array_equal(decoded[:, places].T, trellis.decode(tiles, codebook))
+
+
 def test_rows_far_beyond_the_range_of_fp16(backend, rng):
     weight = layer(rng, 128, 200)
     x = (normal(rng, (5, 200), F32) * np.array([1e-25, 1, 1e25, 0, 1])[:, None]).astype(BF16)

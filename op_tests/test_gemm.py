@@ -19,7 +19,7 @@ from aiter_lite.jit.runtimes import visible_gpus
 from aiter_lite.ops import linear as op
 from aiter_lite.ops.arguments import Kind
 from aiter_lite.ops.op import Op
-from aiter_lite.ops.weights import parts_of
+from aiter_lite.ops.operands import parts_of
 from aiter_lite.reference import linear as reference
 
 # ruff: noqa: F811

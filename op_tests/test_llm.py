@@ -72,7 +72,8 @@ def test_after_the_prewarm_in_the_docs_it_needs_no_compiler_and_no_torch(folder,
                 check=True,
                 env={**os.environ, "AITER_LITE_CACHE": str(tmp_path)},
             )
-    program = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); assert 'torch' not in sys.modules"
+    program = "import runpy, sys; sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__'); "
+    program += "assert 'torch' not in sys.modules"
     arguments = [
         "What is the capital of France?",
         "--model",

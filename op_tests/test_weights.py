@@ -9,6 +9,7 @@ from products import AWQ_NIBBLES, BF16, F16, FN, Int4, check, make, words
 
 import aiter_lite as al
 from aiter_lite.reference import linear as reference
+from aiter_lite.reference.int4 import quantize as quantized
 
 
 @pytest.fixture
@@ -75,6 +76,36 @@ def test_quantize_rounds_to_the_nearest_step(rng, group, symmetric):
         assert (np.abs(got[:, first : first + size] - part).max(1) <= step * 0.5001).all()
 
 
+@pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float32)], ids=str)
+def test_every_target_packs_as_the_reference_does(backend, rng, dtype):
+    for shape, group, symmetric in [((5, 301), 32, False), ((70, 136), -1, True), ((17, 1024), 128, False)]:
+        values = normal(rng, shape, dtype)
+        for layout in (values, np.asfortranarray(values), np.repeat(values, 2, axis=1)[:, 1::2]):
+            got = made_on(backend, al.Int4Weight.quantize, layout, group, symmetric=symmetric)
+            for own, wanted in zip((got.codes, got.groups), quantized(values, group, symmetric), strict=True):
+                np.testing.assert_array_equal(own, wanted)
+    values[-1, -1] = np.inf
+    with pytest.raises(ValueError, match="weight must be finite"):
+        made_on(backend, al.Int4Weight.quantize, values, 128)
+
+    made, ordered = (Int4.random(rng, 72, 200, 32, F16, shuffled) for shuffled in (False, True))
+    made = made._replace(scales=made.scales.astype(BF16).astype(dtype))
+    awq = words(made.codes.T, AWQ_NIBBLES), words(made.zeros.T, AWQ_NIBBLES), made.scales.T
+    for source, got in [
+        (made, made_on(backend, al.Int4Weight.from_awq, *awq, group_size=32)),
+        (made, made_on(backend, al.Int4Weight.from_gptq, *gptq(made, 0), made.g_idx, checkpoint_format="gptq_v2")),
+        (
+            ordered,
+            made_on(backend, al.Int4Weight.from_gptq, *gptq(ordered, 0), ordered.g_idx, checkpoint_format="gptq_v2"),
+        ),
+    ]:
+        np.testing.assert_array_equal(got.dequantize(), source.exact)
+
+
+def made_on(backend, maker, *arguments, **named):
+    return backend(lambda *own: maker(*own, **named).map(al.to_numpy), *arguments)
+
+
 @pytest.mark.parametrize("kind", ["fp8-tensor", "fp8-channel", "fnuz-block"])
 def test_an_fp8_weight_keeps_its_arrays(rng, kind):
     weight, exact = make(rng, kind, 130, 300)
@@ -114,6 +145,7 @@ def test_what_is_wrong_with_a_checkpoint_is_named(rng):
         (load(group_size=64), "a group for each 64 of K = 128, got 4"),
         (load(g_idx=made.g_idx[:5]), "g_idx must have 128 integers"),
         (load(g_idx=made.g_idx.clip(0, 2)), "g_idx must give 32 columns to each of the groups 0 to 3"),
+        (lambda: al.Int4Weight.quantize(np.ones((0, 32), F16), 32), r"not empty, got \(0, 32\)"),
         (lambda: al.Int4Weight.quantize(np.full((2, 32), np.nan, F16), 32), "weight must be finite"),
         (lambda: al.Int4Weight.quantize(np.ones((2, 32), F16), 16), "a power of two from 32 up, got 16"),
         (lambda: al.Fp8Weight(data.view(np.uint8), 1.0), "data must have dtype float8_e4m3fn"),
@@ -123,7 +155,7 @@ def test_what_is_wrong_with_a_checkpoint_is_named(rng):
             for shape in [3, (2, 3), (1, 300)]
         ),
         (
-            lambda: al.linear(np.ones(256, F16), al.Int4Weight(*made.weight().parts()[:2], 256, 32)),
+            lambda: al.linear(np.ones(256, F16), al.Int4Weight(made.weight().codes, made.weight().groups, 256, 32)),
             "weight must have shape",
         ),
     ]:

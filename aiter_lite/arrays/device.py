@@ -37,6 +37,12 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
+def is_recording() -> bool:
+    """Whether this thread is capturing a Graph of this library."""
+    streams = sys.modules.get("aiter_lite.gpu.streams")
+    return streams is not None and streams.this_thread.captured is not None
+
+
 def stream_handle(stream: Any) -> int:
     """From a raw handle, or a stream object of torch, CuPy, hip-python, cuda-bindings or this library."""
     if hasattr(stream, "cuda_stream"):

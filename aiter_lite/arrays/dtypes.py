@@ -1,5 +1,6 @@
 """Dtypes go by their numpy or ml_dtypes names. This maps them to and from DLPack's (code, bits, lanes)."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def itemsize(name: str) -> int:
     return bits * lanes // 8
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if hasattr(np, name):
         return np.dtype(name)

@@ -14,17 +14,19 @@ from typing import Any
 import numpy as np
 
 from . import dlpack, dtypes
-from .device import CPU, Device, stream_handle
-from .dlpack import WRITABLE, Borrowed, ExchangeApi, Tensor
+from .device import CPU, Device, is_recording, stream_handle
+from .dlpack import UNORDERED, WRITABLE, Borrowed, ExchangeApi, Tensor
 from .view import view
 
 Shape = tuple[int, ...]
 
 NEEDS_GRADIENT = "requires a gradient, which this op does not give; call it under torch.no_grad(), or detach"
 
-# The call helper's quick way to a writable array. Given the array and the handle of an explicit stream, it returns a
-# Tensor's address or an unversioned capsule, bytes to add to that tensor's pointer, and the library's current stream.
-Lend = Callable[[Any, int | None], tuple[object, int, int]]
+# The call helper's quick way to an array. Given the array and the handle of an explicit stream, it returns a Tensor's
+# address or an unversioned capsule, bytes to add to that tensor's pointer, the library's current stream, and the flags
+# of a Borrowed. If it raises, the call takes the slow way.
+Lent = tuple[object, int, int, int]
+Lend = Callable[[Any, int | None], Lent]
 
 
 class Producer:
@@ -77,6 +79,10 @@ class Producer:
             raise TypeError(f"is a {type(like).__name__}, whose library cannot allocate a result of {dtype}; pass out=")
         return Fresh(namespace.empty(shape, dtype=getattr(namespace, dtype), device=like.device))
 
+    def scratch(self, like: Any, size: int) -> Any:
+        """At least so many bytes on the same device, which no caller will see."""
+        return self.empty(like, (size,), "uint8")
+
     def empty_like(self, like: Any) -> Any:
         device = self.device(like)
         described = view(
@@ -92,8 +98,19 @@ class Fresh:
         self.array = array
 
 
+def finished(output: Any) -> Any:
+    """What the caller of an op gets."""
+    return output.array if type(output) is Fresh else output
+
+
 class _Fresh(Producer):
     mutable = True
+
+    @staticmethod
+    def lend(fresh: Fresh, stream: int | None) -> Lent:
+        if not isinstance(producer_of(type(fresh.array)), Jax):
+            raise TypeError
+        return Jax.lend(fresh.array, stream, WRITABLE)
 
     def device(self, array: Fresh) -> Device:
         return super().device(array.array)
@@ -170,9 +187,9 @@ class Torch(Producer):
     def _current_stream(self, array: Any) -> int:
         return int(self.torch._C._cuda_getCurrentRawStream(array.get_device())) if array.is_cuda else 0
 
-    def _lend(self, array: Any, stream: int | None) -> tuple[object, int, int]:
+    def _lend(self, array: Any, stream: int | None) -> Lent:
         capsule = self.torch.utils.dlpack.to_dlpack(array.detach() if array.requires_grad else array)
-        return capsule, 0, self._current_stream(array)
+        return capsule, 0, self._current_stream(array), WRITABLE
 
     def _check(self, array: Any) -> None:
         if array.requires_grad and self.torch.is_grad_enabled():
@@ -205,6 +222,10 @@ class Torch(Producer):
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         return like.new_empty(*(shape or [()]), dtype=getattr(self.torch, dtype))  # a tuple is slower to parse
+
+    def scratch(self, like: Any, size: int) -> Any:
+        """numpy asks for huge pages, and torch does not."""
+        return np.empty(size, np.uint8) if like.is_cpu else like.new_empty(size, dtype=self.torch.uint8)
 
     def empty_like(self, like: Any) -> Any:
         try:
@@ -242,8 +263,8 @@ class CuPy(Producer):
     def current_stream(self, array: Any, device: Device) -> int:
         return int(self._current(device.number).ptr)
 
-    def _lend(self, array: Any, stream: int | None) -> tuple[object, int, int]:
-        return array.__dlpack__(stream=-1), 0, self._current(array.data.device_id).ptr
+    def _lend(self, array: Any, stream: int | None) -> Lent:
+        return array.__dlpack__(stream=-1), 0, self._current(array.data.device_id).ptr, WRITABLE
 
     @contextlib.contextmanager
     def allocating_for(self, like: Any, stream: Any) -> Iterator[None]:
@@ -265,8 +286,23 @@ class CuPy(Producer):
             return self.cupy.empty(like.shape, like.dtype)
 
 
+@functools.lru_cache(1024)
+def _jax_allocator(shape: Shape, dtype: str, device: Any, wide: bool) -> Callable[[], Any]:
+    """Compiled, it is ten times as quick as jnp.empty, and runs even while a caller is being traced."""
+    jax = sys.modules["jax"]
+    make = functools.partial(getattr(jax.lax, "empty", jax.numpy.empty), shape, dtypes.numpy_dtype(dtype))
+    return jax.jit(make, out_shardings=jax.sharding.SingleDeviceSharding(device)).lower().compile()  # type: ignore[no-any-return]
+
+
 class Jax(Producer):
     """Immutable, whatever its capsules say, and silent about its streams."""
+
+    @staticmethod
+    def lend(array: Any, stream: int | None, flags: int = 0) -> Lent:
+        """The export waits for the array. The quick way is for the default stream, on which nothing is captured."""
+        if stream or is_recording():
+            raise ValueError
+        return array.__dlpack__(), 0, 0, flags | UNORDERED
 
     def device(self, array: Any) -> Device:
         if isinstance(array, sys.modules["jax"].core.Tracer):
@@ -282,8 +318,11 @@ class Jax(Producer):
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         self.device(like)
-        with sys.modules["jax"].ensure_compile_time_eval():  # a traced function may call an op on constants
-            return super().empty(like, shape, dtype)
+        return Fresh(_jax_allocator(shape, dtype, like.device, sys.modules["jax"].config.jax_enable_x64)())
+
+    def scratch(self, like: Any, size: int) -> Any:
+        """Each new size would be a compile."""
+        return np.empty(size, np.uint8) if self.device(like) == CPU else super().scratch(like, 1 << size.bit_length())
 
     def empty_like(self, like: Any) -> Any:
         return self.empty(like, like.shape, like.dtype.name)

@@ -13,8 +13,9 @@ from ..arrays.dtypes import numpy_dtype
 from ..gpu import to_numpy
 from ..ops import exl3
 from ..ops.exl3_weight import Exl3Stack, Exl3Weight
+from ..ops.experts import Experts
 from ..ops.linear import linear
-from ..ops.moe import Experts, moe
+from ..ops.moe import moe
 from ..ops.operands import DTYPES
 from ..ops.trellis import CODEBOOKS, SPAN, TILE, half_bits_of, padded
 from ..reference import exl3 as reference
@@ -49,7 +50,7 @@ def _linear(shape: Shape, words: int, codebook: str, path: str | None, element: 
         **_layers("trellis", (), outputs, k, words),
         "x": Operand("shared", (tokens, k), element),
         "out": Operand("out", (tokens, outputs), element),
-        "workspace": Operand("shared", (exl3.workspace_bytes(tokens, outputs, k),), _BYTE),
+        "workspace": Operand("shared", (exl3.linear_workspace_bytes(tokens, outputs, k),), _BYTE),
     }
 
     def call(a: Arrays) -> None:
@@ -62,7 +63,7 @@ def _linear(shape: Shape, words: int, codebook: str, path: str | None, element: 
         (trellis, suh, svh), first = _parts(a, "trellis"), max(padded(outputs) - 2 * SPAN, 0)
         weight = Exl3Weight(trellis[:, first // TILE :], suh, svh[first:], codebook, shape=(outputs - first, k))
         return reference.fault(
-            to_numpy(a["out"][-40:, first:]), reference.layer(to_numpy(a["x"][-40:]), weight.on_host())
+            to_numpy(a["out"][-40:, first:]), reference.layer(to_numpy(a["x"][-40:]), weight.map(to_numpy))
         )
 
     return operands, call, fault, 2 * tokens * outputs * k * (tokens > 64), operands["trellis"].nbytes
@@ -131,6 +132,6 @@ FAMILY = Family(
     usual_modes=["4-mul1", "moe-4-mul1"],
     usual_shapes=[(1, 4096, 14336), (16, 14336, 4096), (256, 2048, 768, 128, 8)],
     sweep_shapes=[(1 << power, *layer) for layer in [(4096, 14336), (28672, 4096)] for power in range(10)],
-    awkward_shapes=[(3, 200, 1100), (70, 384, 250), (5, 200, 130, 6, 2), (60, 128, 256, 3, 2)],
+    awkward_shapes=[(3, 200, 1100), (70, 384, 250), (200, 130, 250), (5, 200, 130, 6, 2), (60, 128, 256, 3, 2)],
     dtypes=DTYPES,
 )

@@ -18,10 +18,14 @@ from ..gpu import to_numpy
 from ..jit.config import ModuleSpec, module_spec
 from ..ops import int4, linear
 from ..ops.arguments import Kind
-from ..ops.moe import Experts, moe, workspace_bytes
+from ..ops.experts import Experts, workspace_bytes
+from ..ops.fp8_weight import Fp8Weight
+from ..ops.int4_weight import Int4Weight
+from ..ops.moe import moe
 from ..ops.op import Op
-from ..ops.weights import Fp8Weight, Int4Weight, parts_of
+from ..ops.operands import parts_of
 from ..reference import linear as reference
+from ..reference.int4 import group_words
 from .workload import Arrays, Operand, Shape, Workload
 
 GROUPS = {"int4": 128, "int4g64": 64, "int4g32": 32}
@@ -50,7 +54,7 @@ def random_words() -> Any:
 @functools.cache
 def _groups() -> Any:
     rng = np.random.default_rng(2)
-    return int4.group_words(rng.uniform(0.1, 0.3, _PATTERN).astype(ml_dtypes.bfloat16), rng.integers(6, 10, _PATTERN))
+    return group_words(rng.uniform(0.1, 0.3, _PATTERN).astype(ml_dtypes.bfloat16), rng.integers(6, 10, _PATTERN))
 
 
 def _weight_operands(name: str, form: str, shape: Shape, dtype: str) -> dict[str, Operand]:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..arrays import dlpack, dtypes
 from ..arrays.device import CPU, DLPACK_CODES, Device
 from ..arrays.dlpack import WRITABLE, Borrowed, Tensor
-from ..arrays.producers import Producer
+from ..arrays.producers import Lent, Producer
 from ..arrays.view import compact
 from . import copies
 from .driver import driver
@@ -261,11 +261,11 @@ def _allocate(layout: _Layout) -> DeviceArray:
     return DeviceArray(memory, memory.pointer, layout)
 
 
-def _lend(array: DeviceArray, stream: int | None) -> tuple[object, int, int]:
+def _lend(array: DeviceArray, stream: int | None) -> Lent:
     layout = array._layout
     current = current_stream(layout.device).handle
     use(array._memory, current if stream is None else stream)
-    return layout.address, array.pointer, current
+    return layout.address, array.pointer, current, WRITABLE
 
 
 class _Producer(Producer):

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..arrays.device import CPU, Device, stream_handle
+from ..arrays.device import CPU, Device, is_recording, stream_handle
 from ..arrays.dlpack import UNORDERED, Borrowed
 from ..arrays.producers import Producer, producer_of
 from . import helper, queries
@@ -128,7 +128,7 @@ def _launch_stream(arrays: list[_Found], explicit: int | None) -> tuple[int, boo
     silent = [array.device for array in arrays if array.current is None]
     if explicit is not None:
         return explicit, bool(silent) and queries.is_capturing(silent[0], explicit)
-    if silent and (ours := sys.modules.get("aiter_lite.gpu.streams")) and ours.this_thread.captured is not None:
+    if silent and is_recording():
         return 0, True  # no array need lead to that Graph's stream, and the call would run at once, unrecorded
     if len({array.current for array in arrays}) > 1:
         for device, stream in streams:
@@ -161,3 +161,16 @@ def _scalar(kind: Kind, value: Any) -> Any:
         helper.learn(type(value), helper.REAL)
         return float(value)
     raise wrong_type(kind, value)
+
+
+def dtype_name(dtype: Any) -> str:
+    """Of a dtype of numpy or torch, a scalar type or a name."""
+    if isinstance(dtype, np.dtype):
+        return str(dtype.type.__name__)
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).rpartition(".")[2]
+
+
+def shape_of(owner: str, name: str, array: Any) -> tuple[int, ...]:
+    if not hasattr(array, "shape"):
+        raise TypeError(f"{owner}: {name} must be an array, got {'None' if array is None else type(array).__name__}")
+    return tuple(array.shape)

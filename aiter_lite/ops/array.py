@@ -1,5 +1,6 @@
 """An array argument as an op's checks see it."""
 
+import copy
 import functools
 import math
 
@@ -17,6 +18,12 @@ class Array:
         self.pointer = trace.input(view.pointer)
         self.shape = tuple(map(trace.input, view.shape))
         self.byte_strides = tuple(map(trace.input, view.strides))
+
+    def after(self, size: Int) -> "Array":
+        """With its pointer so many bytes further on. Only to pass to a function."""
+        moved = copy.copy(self)
+        moved.pointer = self.pointer + size
+        return moved
 
     @property
     def strides(self) -> tuple[Sym, ...]:

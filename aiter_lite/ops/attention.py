@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from ..arrays.producers import Fresh
+from ..arrays.producers import finished
 from ..jit.config import module_spec
-from .arguments import FLOAT, IN, INT, OPTIONAL_IN, OPTIONAL_OUT, OUT
+from .arguments import FLOAT, IN, INT, OPTIONAL_IN, OPTIONAL_OUT, OUT, shape_of
 from .array import Array
 from .kv_cache import PagedKVCache
 from .kv_operands import CACHE_PARAMETERS, checked_cache, checked_integers
@@ -13,7 +13,6 @@ from .op import Op
 from .operands import check_apart, check_workspace
 from .plan import Call
 from .trace import Real, Sym
-from .weights import shape_of
 
 MOST_ROWS = 1 << 30  # tokens times heads
 SPLIT_ROWS = 16384  # partial results that are worth their memory: enough to fill any GPU
@@ -136,7 +135,7 @@ def paged_attention(
     rows = math.prod(leading)
     if workspace is None:
         size = workspace_bytes(rows, cache.head_size)
-        workspace = _attention.empty(query, "query", stream, (size,), "uint8")
+        workspace = _attention.scratch(query, "query", stream, size)
     result = _attention.empty(query, "query", stream) if out is None else out
     lse = _attention.empty(query, "query", stream, leading, "float32") if return_lse else None
     _attention.call(
@@ -153,5 +152,5 @@ def paged_attention(
         0.0 if softcap is None else softcap,
         workspace,
     )
-    result = result.array if type(result) is Fresh else result
-    return (result, lse.array if type(lse) is Fresh else lse) if return_lse else result
+    result = finished(result)
+    return (result, finished(lse)) if return_lse else result

@@ -42,6 +42,10 @@ def empty(op: Any, like: Any, name: str, stream: object, shape: Any = None, dtyp
     return empty(like, shape, dtype)
 
 
+def scratch(op: Any, like: Any, name: str, stream: object, size: int) -> Any:
+    return empty(op, like, name, stream, (size,), "uint8")
+
+
 def call_into_new(op: Any, like: Any, name: str, stream: object, *values: Any) -> Any:
     out = empty(op, like, name, stream)
     call(op, stream, out, *values)

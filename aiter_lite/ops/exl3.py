@@ -6,20 +6,20 @@ from typing import Any
 
 from ..arrays.device import Device
 from ..jit.config import module_spec
+from . import exl3_decoded
 from .arguments import FLOAT, IN, INT, OPTION, OPTIONAL_IN, OUT, Kind
 from .array import Array
 from .module import load_module
 from .op import Op
-from .operands import DTYPES, check_apart, check_workspace, least
+from .operands import check_apart, check_workspace, least
 from .plan import Call, target_of
-from .tokens import Rows, checked_activation, linear_rows, moe_rows
+from .tokens import ACTIVATION_DTYPES, Rows, checked_activation, linear_rows, moe_rows, typed_layout
 from .trace import Int, Real, Sym
 from .trellis import CODEBOOKS, TILE, padded
 
 MOST_TOKENS, MOST_SLOTS, MOST_BLOCKS = 2048, 16384, 1024  # as in exl3.h
 MOST_WEIGHTS, MOST_EXPERTS, MOST_ROWS = 1 << 34, 1 << 16, 1 << 30
 PATHS = (None, "portable")
-ACTIVATION_DTYPES = (*DTYPES, "float32")  # in the order of the C ABI
 _STACK_PARTS = {"": IN, "_formats": IN, "_suh": IN, "_svh": IN, "_bias": OPTIONAL_IN}
 
 
@@ -30,6 +30,13 @@ def workspace_bytes(rows: Any, outputs: Any, k: Any, sides: int = 1, most: int =
         + least(rows, 32) * 512 * MOST_BLOCKS
         + 1024
     )
+
+
+def linear_workspace_bytes(tokens: int, outputs: int, k: int) -> int:
+    """What is fastest. torch may trace `tokens`, so nothing branches on it."""
+    many = min(max(tokens + 1 - exl3_decoded.LEAST_TOKENS, 0), 1)
+    size: int = max(workspace_bytes(tokens, outputs, k), many * exl3_decoded.workspace_bytes(tokens, outputs, k))
+    return size
 
 
 def grouped_workspace_bytes(rows: Any, outputs: Any, k: Any, sides: int, count: Any) -> Any:
@@ -53,10 +60,6 @@ def _is_portable(call: Call) -> bool:
     if (path := call.arguments["path"]) not in PATHS:
         raise call.error("path", 'be None or "portable"', repr(path))
     return path is not None
-
-
-def _layout(rows: Rows) -> list[Int]:
-    return [*rows.strides, ACTIVATION_DTYPES.index(rows.array.dtype) if rows.array else 0]
 
 
 def _check_array(call: Call, array: Array | None, dtype: str, shape: tuple[Int, ...], contiguous: bool = True) -> None:
@@ -105,7 +108,12 @@ def _plan_linear(
     if own_bias and bias and len(bias.shape) == 1 and bias.size:
         raise call.error("bias", "be None, or have an axis of tokens, for a layer whose own bias is added", bias.shape)
     _dtype, runs = linear_rows(call, outputs, k)
+    form: list[Int] = [0, down, words // 8, CODEBOOKS.index(codebook)]
     check_workspace(call, workspace, workspace_bytes(math.prod(x.shape[:-1]), outputs, k))
+    many = runs and not _is_portable(call) and runs[0][0] >= exl3_decoded.LEAST_TOKENS
+    if many and workspace.nbytes >= exl3_decoded.workspace_bytes(runs[0][0], outputs, k):
+        exl3_decoded.launch(call, runs, outputs, k, form, workspace)
+        return
     for tokens, rows in runs:
         call.launch(
             module_spec("exl3"),
@@ -115,9 +123,9 @@ def _plan_linear(
             outputs=outputs,
             k=k,
             **{name: own.array for name, own in rows.items()},
-            **{f"{name}_layout": _layout(own) for name, own in rows.items()},
+            **{f"{name}_layout": typed_layout(own) for name, own in rows.items()},
             trellis=trellis,
-            format=[0, down, words // 8, CODEBOOKS.index(codebook)],
+            format=form,
             suh=suh,
             svh=svh,
             own_bias=own_bias,
@@ -188,7 +196,7 @@ def _plan_moe(
             experts=count,
             top_k=top_k,
             **{name: own.array for name, own in rows.items()},
-            **{f"{name}_layout": _layout(own) for name, own in rows.items()},
+            **{f"{name}_layout": typed_layout(own) for name, own in rows.items()},
             **stacks,
             ids=ids.array,
             ids_strides=ids.strides,
@@ -262,9 +270,9 @@ def _plan_grouped(
         experts=count,
         sides=sides,
         out=out,
-        out_layout=_layout(Rows(out, [*out.strides])),
+        out_layout=typed_layout(Rows(out, [*out.strides])),
         x=x,
-        x_layout=_layout(Rows(x, [*x.strides])),
+        x_layout=typed_layout(Rows(x, [*x.strides])),
         x_rows=x.shape[0],
         trellis=trellis,
         formats=formats,

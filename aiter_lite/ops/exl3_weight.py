@@ -8,9 +8,9 @@ import numpy as np
 
 from . import exl3
 from . import trellis as coding
-from .host import Host, from_host, to_host
+from .arguments import dtype_name, shape_of
+from .host import from_host, joined, to_host
 from .trellis import CODEBOOKS, SPAN, TILE, padded
-from .weights import dtype_name, shape_of
 
 _OWNER = "Exl3Weight"
 
@@ -78,16 +78,12 @@ class Exl3Weight:
         return type(self)(trellis, suh, svh, self.codebook, bias=bias, shape=self.shape)
 
     def workspace_bytes(self, tokens: int) -> int:
-        """What `linear` needs, if it is given a workspace."""
-        size: int = exl3.workspace_bytes(tokens, *self.shape)
-        return size
-
-    def on_host(self) -> Self:
-        return self.map(lambda array: to_host(_OWNER, "an array", array))
+        """What `linear` allocates."""
+        return exl3.linear_workspace_bytes(tokens, self.shape[0], self.shape[1])
 
     def dequantize(self) -> Any:
         """In fp32, of the trellis's library and device. The bias is no part of it."""
-        host, (outputs, k) = self.on_host(), self.shape
+        host, (outputs, k) = self.map(lambda array: to_host(_OWNER, "an array", array)), self.shape
         values = coding.dequantize(host.trellis, host.suh, host.svh, self.codebook)
         return from_host(_OWNER, values[:outputs, :k], self.trellis)
 
@@ -112,19 +108,31 @@ class Exl3Stack:
         first, sides = experts[0][0], len(experts[0])
         given = [layer for own in experts for layer in own]
         starts = np.cumsum([0, *(np.prod(layer.trellis.shape) for layer in given)])
-        trellis, rows = np.empty(starts[-1], np.int16), list[tuple[Host, ...]]()
-        for start, layer in zip(starts, map(Exl3Weight.on_host, given), strict=False):
-            _, columns, words = layer.trellis.shape
-            trellis[start:][: layer.trellis.size] = layer.trellis.ravel()
-            form = np.array([start, columns * words, words // 8, CODEBOOKS.index(layer.codebook)], np.int64).view(
-                np.int32
+        formats = [
+            (
+                start,
+                layer.trellis.shape[1] * layer.trellis.shape[2],
+                int(2 * layer.bits),
+                CODEBOOKS.index(layer.codebook),
             )
-            rows.append((form, layer.suh, layer.svh, np.zeros_like(layer.svh) if layer.bias is None else layer.bias))
-        *tables, bias = (np.reshape(column, (len(experts), sides, -1)) for column in zip(*rows, strict=True))
-        stack = cls(
-            [trellis, *tables, bias if bias.any() else None], (len(experts), sides * first.shape[0], first.shape[1])
-        )
-        return stack.map(lambda array: from_host("Experts", array, first.trellis))
+            for start, layer in zip(starts, given, strict=False)
+        ]
+
+        def table(arrays: Sequence[Any]) -> Any:
+            return joined("Experts", "the scales", arrays, (len(experts), sides, *arrays[0].shape))
+
+        bias = None
+        if any(layer.bias is not None for layer in given):
+            zeros = from_host("Experts", np.zeros(first.svh.shape, np.float16), first.trellis)
+            bias = table([zeros if layer.bias is None else layer.bias for layer in given])
+        arrays = [
+            joined("Experts", "the trellises", [layer.trellis for layer in given], (int(starts[-1]),)),
+            from_host("Experts", np.array(formats, np.int64).view(np.int32).reshape(-1, sides, 8), first.trellis),
+            table([layer.suh for layer in given]),
+            table([layer.svh for layer in given]),
+            bias,
+        ]
+        return cls(arrays, (len(experts), sides * first.shape[0], first.shape[1]))
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         return type(self)(_mapped(function, *self.arrays), self.shape)

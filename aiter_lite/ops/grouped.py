@@ -7,12 +7,13 @@ sorted row row_offset + r. A row that no expert has gives zeros.
 import math
 from typing import Any
 
-from ..arrays.producers import Fresh
+from ..arrays.producers import finished
 from . import exl3
+from .arguments import dtype_name, shape_of
 from .exl3_weight import Exl3Stack
-from .moe import Experts
+from .experts import Experts
 from .op import Op
-from .weights import dtype_name, shape_of
+from .tokens import ACTIVATION_DTYPES
 
 
 def _check(op: Op, experts: Experts, row_offset: int) -> None:
@@ -40,9 +41,9 @@ def _run(
     else:
         rows = math.prod(shape_of(op.name, "out", out)[:1])
     if workspace is None:
-        workspace = op.empty(x, "x", stream, (exl3.grouped_workspace_bytes(rows, outputs, k, sides, count),), "uint8")
+        workspace = op.scratch(x, "x", stream, exl3.grouped_workspace_bytes(rows, outputs, k, sides, count))
     op.call(stream, out, x, *stack.arrays, count, outputs, k, *options, workspace)
-    return out.array if type(out) is Fresh else out
+    return finished(out)
 
 
 def grouped_gate_up(
@@ -73,7 +74,7 @@ def grouped_gate_up(
         experts.gate_up,
         x,
         rows,
-        dtype if dtype in exl3.ACTIVATION_DTYPES else "float32",
+        dtype if dtype in ACTIVATION_DTYPES else "float32",
         options,
         out,
         workspace,

@@ -1,14 +1,18 @@
-"""Copies between numpy and any library's arrays, for preparing weights. They wait for the device."""
+"""Allocating and copying the arrays of any library, for preparing weights. They wait for the device."""
 
 import ctypes
+import itertools
+import math
+import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..arrays import dtypes
 from ..arrays.device import CPU, Device
-from ..arrays.producers import Fresh
-from ..arrays.view import View, view
+from ..arrays.producers import Shape, finished
+from ..arrays.view import View, compact, view
 from . import queries
 from .arguments import IN, OUT, Kind, blame, convert, producer_for
 
@@ -19,10 +23,10 @@ def _settled(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, objec
     """Its description, once its stream is idle, and what keeps that valid."""
     stream, (borrowed,) = convert(owner, {name: kind}, None, [array])
     with blame(owner, name):
-        described = view(borrowed)
-    if described.device != CPU:
-        queries.synchronize(described.device, stream)
-    return described, borrowed
+        at = view(borrowed)
+    if at.device != CPU:
+        queries.synchronize(at.device, stream)
+    return at, borrowed
 
 
 def _copy(device: Device, to: int, source: int, size: int) -> None:
@@ -32,9 +36,20 @@ def _copy(device: Device, to: int, source: int, size: int) -> None:
         queries.copy(device, to, source, size)
 
 
+def _detached(array: Any) -> Any:
+    return array.detach() if hasattr(array, "detach") else array
+
+
+def described(owner: str, name: str, array: Any) -> tuple[Any, View]:
+    """The array without any gradient, and what it is."""
+    _, (borrowed,) = convert(owner, {name: IN}, None, [array := _detached(array)])
+    with blame(owner, name):
+        return array, view(borrowed)
+
+
 def to_host(owner: str, name: str, array: Any) -> Host:
     """A numpy array is returned as it is. `owner` and `name` are for errors."""
-    at, borrowed = _settled(owner, name, IN, array.detach() if hasattr(array, "detach") else array)
+    at, borrowed = _settled(owner, name, IN, _detached(array))
     if isinstance(borrowed, np.ndarray):
         return borrowed
     if 0 in at.shape:
@@ -46,17 +61,52 @@ def to_host(owner: str, name: str, array: Any) -> Host:
     return np.ndarray(at.shape, dtypes.numpy_dtype(at.dtype), span, before, at.strides)
 
 
+def _allocated(owner: str, like: Any, shape: Shape, dtype: str) -> tuple[Any, View]:
+    producer = producer_for(like)
+    assert producer
+    with blame(owner, "the weight"):
+        made = producer.empty(like, shape, dtype)
+    at, _borrowed = _settled(owner, "the result", OUT, made)
+    if at.dtype != dtype:
+        raise TypeError(f"{owner}: the library of its arrays must hold {dtype}, but made {at.dtype}")
+    return made, at
+
+
+def allocate(owner: str, like: Any, shape: Shape, dtype: str, values: Host | None = None) -> Any:
+    """An output of the library and device of `like`, as from Op.empty. Any `values` are contiguous."""
+    made, at = _allocated(owner, like, shape, dtype)
+    if values is not None:
+        _copy(at.device, at.pointer, values.ctypes.data, values.nbytes)
+    return made
+
+
 def from_host(owner: str, values: Host, like: Any) -> Any:
     """A contiguous array of the library and device of `like`."""
     values = np.ascontiguousarray(values)
     if isinstance(like, np.ndarray):
         return values
-    producer = producer_for(like)
-    assert producer
-    with blame(owner, "the weight"):
-        made = producer.empty(like, values.shape, values.dtype.name)
-    at, _borrowed = _settled(owner, "the result", OUT, made)
-    if at.dtype != values.dtype.name:
-        raise TypeError(f"{owner}: the library of its arrays must hold {values.dtype.name}, but made {at.dtype}")
-    _copy(at.device, at.pointer, values.ctypes.data, values.nbytes)
-    return made.array if type(made) is Fresh else made
+    return finished(allocate(owner, like, values.shape, values.dtype.name, values))
+
+
+def joined(owner: str, name: str, arrays: Sequence[Any], shape: Shape) -> Any:
+    """A new array like the first, with the elements of all in a row. They have one dtype, and fill it."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    sources = [_settled(owner, name, IN, _detached(array)) for array in arrays]
+    made, to = _allocated(owner, arrays[0], shape, sources[0][0].dtype)
+    sizes = [math.prod(at.shape) * at.itemsize for at, _ in sources]
+    if sum(sizes) != math.prod(shape) * to.itemsize or any(at.dtype != to.dtype for at, _ in sources):
+        raise ValueError(f"{owner}: the arrays of {name} must have one dtype, and fill the shape {shape}")
+
+    def copy(array: Any, source: tuple[View, object], size: int, start: int) -> None:
+        at = source[0]
+        if at.device == to.device and at.strides == compact(at.shape, at.itemsize):
+            _copy(to.device, to.pointer + start, at.pointer, size)
+        else:
+            values = np.ascontiguousarray(to_host(owner, name, array))
+            _copy(to.device, to.pointer + start, values.ctypes.data, size)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        each = threads.map if to.device == CPU and sum(sizes) > 1 << 24 else map  # the time goes on page faults
+        list(each(copy, arrays, sources, sizes, itertools.accumulate([0, *sizes])))
+    return finished(made)

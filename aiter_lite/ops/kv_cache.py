@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from ..arrays.dtypes import numpy_dtype
-from ..arrays.producers import Fresh
+from ..arrays.producers import finished
 from ..jit.config import module_spec, suggestion
-from .arguments import IN, OPTIONAL_OUT, OUT
+from .arguments import IN, OPTIONAL_OUT, OUT, dtype_name, shape_of
 from .array import Array
 from .host import from_host
 from .kv_formats import FORMATS, GROUP_SIZES, HEAD_SIZES, Format, Plane
@@ -17,7 +17,6 @@ from .kv_operands import CACHE_PARAMETERS, MOST_SLOTS, checked_cache, checked_in
 from .op import Op
 from .operands import check_apart
 from .plan import Call
-from .weights import dtype_name, shape_of
 
 _OWNER, _SCALES = "PagedKVCache", ("k_scale", "v_scale")
 
@@ -215,4 +214,4 @@ class PagedKVCache:
             raise TypeError(f"{_read.name}: out must be a pair of arrays, got {type(out).__name__}")
         key, value = out or [_read.empty(slot_mapping, "slot_mapping", stream, shape, "float32") for _ in range(2)]
         _read.call(stream, key, value, slot_mapping, *self.parts())
-        return key.array if type(key) is Fresh else key, value.array if type(value) is Fresh else value
+        return finished(key), finished(value)

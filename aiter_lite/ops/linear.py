@@ -4,18 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..arrays.producers import Fresh
+from ..arrays.producers import finished
 from ..jit.config import ModuleSpec, module_spec
 from . import capture, exl3
-from .arguments import IN, INT, OPTION, OPTIONAL_IN, OPTIONAL_OUT, OUT
+from .arguments import IN, INT, OPTION, OPTIONAL_IN, OPTIONAL_OUT, OUT, dtype_name, shape_of
 from .array import Array
 from .exl3_weight import Exl3Weight
+from .fp8_weight import FP8
 from .op import Op
-from .operands import DTYPES, WHOLE, Weight, check_workspace, checked_weight, layout, weight_parameters
+from .operands import DTYPES, WHOLE, Weight, check_workspace, checked_weight, layout, parts_of, weight_parameters
 from .plan import Call, target_of
 from .tokens import broadcast, linear_rows
 from .trace import Int, Sym
-from .weights import FP8, dtype_name, parts_of, shape_of
 
 FEW_TOKENS, FEW_ON_THE_CPU = 16, 10  # more go to gemm
 SPLIT_BYTES = 36 << 20  # of partial sums: two of the largest tiles for each of an H100's compute units
@@ -150,7 +150,7 @@ def _new_workspace(op: Op, x: Any, data: Any, silu: bool, ordered: bool, stream:
     size = workspace_bytes(
         tokens, math.prod(shape_of(op.name, "weight", data)[:1]), shape[-1] // (1 + silu), silu or ordered
     )
-    return op.empty(x, "x", stream, (size,), "uint8")
+    return op.scratch(x, "x", stream, size)
 
 
 def _new_out(op: Op, x: Any, data: Any, bias: Any, dtype: str | None, stream: Any) -> Any:
@@ -169,10 +169,10 @@ def _linear_exl3(
     result = _new_out(op, x, weight, bias, options[0], stream) if out is None else out
     if workspace is None:
         size = weight.workspace_bytes(math.prod(shape_of(op.name, "x", x)[:-1]))
-        workspace = op.empty(x, "x", stream, (size,), "uint8")
+        workspace = op.scratch(x, "x", stream, size)
     layer = weight.trellis, weight.suh, weight.svh, weight.bias, weight.codebook, *weight.shape
     op.call(stream, result, x, *layer, bias, *options, workspace)
-    return result.array if type(result) is Fresh else result
+    return finished(result)
 
 
 def linear(
@@ -207,7 +207,7 @@ def linear(
     if workspace is None:
         workspace = _new_workspace(_linear, x, parts[0], input_activation is not None, parts[2] is not None, stream)
     _linear.call(stream, result, x, *parts, bias, x_scale, dtype, input_activation, out_gate, workspace)
-    return result.array if type(result) is Fresh else result
+    return finished(result)
 
 
 def wvSplitK(weight: Any, x: Any, cu_count: int, bias: Any = None, *, out: Any = None, stream: Any = None) -> Any:
@@ -215,4 +215,4 @@ def wvSplitK(weight: Any, x: Any, cu_count: int, bias: Any = None, *, out: Any =
     result = _new_out(_wv_split_k, x, weight, bias, None, stream) if out is None else out
     workspace = _new_workspace(_wv_split_k, x, weight, False, False, stream)
     _wv_split_k.call(stream, result, x, weight, None, None, 0, 0, bias, None, None, None, None, workspace, cu_count)
-    return result.array if type(result) is Fresh else result
+    return finished(result)

@@ -1,134 +1,22 @@
 """A mixture of experts: each token goes through the gated MLPs that a router chose, and their results are added."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Self
-
-import numpy as np
+from typing import Any
 
 from ..jit.config import ModuleSpec, module_spec
-from . import exl3, int4
-from .arguments import FLOAT, IN, OPTION, OUT
+from . import exl3
+from .arguments import FLOAT, IN, OPTION, OUT, shape_of
 from .array import Array
-from .exl3_weight import Exl3Stack, Exl3Weight
-from .host import Host, from_host, to_host
+from .exl3_weight import Exl3Stack
+from .experts import Experts, workspace_bytes
 from .linear import FEW_TOKENS
 from .op import Op
-from .operands import DTYPES, check_workspace, checked_weight, layout, least, weight_parameters
+from .operands import DTYPES, check_workspace, checked_weight, layout, parts_of, weight_parameters
 from .plan import Call
 from .tokens import checked_activation, moe_rows
 from .trace import Real
-from .weights import Fp8Weight, Int4Weight, dtype_name, parts_of, shape_of
 
 MOST_SLOTS = 512  # AL_MOE_MOST_SLOTS
-MOST_GEMM_SLOTS = 32768  # AL_GEMM_MOE_MOST_SLOTS
-_QUANTISED = (Fp8Weight, Int4Weight, Exl3Stack)
-
-
-def workspace_bytes(slots: Any, hidden: Any, inner: Any, count: Any) -> Any:
-    """Of integers, or of a planner's traced ones."""
-    return least(slots, MOST_GEMM_SLOTS) * (256 + 6 * hidden + 4 * inner) + 16 * count + 2048
-
-
-def _format(weight: Any) -> str:
-    if isinstance(weight, Exl3Weight | Exl3Stack):
-        return "EXL3"
-    if isinstance(weight, Int4Weight):
-        return f"int4 in groups of {weight.group_size}"
-    return dtype_name(parts_of(weight)[0].dtype)
-
-
-def _stack(name: str, experts: Sequence[Sequence[Any]]) -> Any:
-    """One weight [experts, rows, K], where each expert has the rows of its matrices in turn."""
-    first = experts[0][0]
-
-    def host(array: Any) -> Host:
-        return to_host("Experts", name, array)
-
-    def joined(rows_of: Callable[[Any], Host], pack: Callable[[Host], Host] = np.asarray) -> Any:
-        matrices = [pack(np.concatenate(list(map(rows_of, own)))) for own in experts]
-        return from_host("Experts", np.stack(matrices), parts_of(first)[0])
-
-    if isinstance(first, Exl3Weight):
-        return Exl3Stack.of(experts)
-    if isinstance(first, Fp8Weight):
-        width = max(weight.row_scales().shape[1] for own in experts for weight in own)
-        scales = joined(lambda weight: np.broadcast_to(weight.row_scales(), (weight.shape[0], width)))
-        return Fp8Weight(joined(lambda weight: host(weight.data)), scales)
-    if not isinstance(first, Int4Weight):
-        return joined(host)
-    order, k = None, first.shape[1]
-    if any(weight.order is not None for own in experts for weight in own):
-        orders = np.array(
-            [[np.arange(k) if w.order is None else host(w.order) for w in own] for own in experts], np.int32
-        )
-        if (orders != orders[:, :1]).any():
-            raise ValueError("Experts: an expert's gate and up must have the same activation order")
-        order = from_host("Experts", orders[:, 0], first.codes)
-    groups = joined(lambda weight: int4.unpack_groups(host(weight.groups), weight.shape[0]), int4.pack_groups)
-    return Int4Weight(joined(lambda weight: host(weight.codes)), groups, k, first.group_size, order)
-
-
-class Experts:
-    """The weights of a layer's experts. The constructor copies three sequences of weights into `gate_up` and `down`.
-
-    Gates and ups are [inner, hidden], and downs [hidden, inner]. All are arrays, Fp8Weight, Int4Weight or Exl3Weight
-    alike. Those of the last kind may differ in bitrate and codebook.
-    """
-
-    gate_up: Any
-    down: Any
-
-    def __init__(self, gate: Sequence[Any], up: Sequence[Any], down: Sequence[Any]) -> None:
-        if not len(gate) == len(up) == len(down) > 0:
-            raise ValueError(
-                f"Experts: gate, up and down must each have a weight for every expert, "
-                f"got {len(gate)}, {len(up)} and {len(down)}"
-            )
-        shape = shape_of("Experts", "gate[0]", gate[0])
-        if len(shape) != 2:
-            raise ValueError(f"Experts: gate[0] must have shape [inner, hidden], got {shape}")
-        for name, weights, model, wanted in (
-            ("gate", gate, gate, shape),
-            ("up", up, gate, shape),
-            ("down", down, down, shape[::-1]),
-        ):
-            for index, weight in enumerate(weights):
-                if (got := shape_of("Experts", f"{name}[{index}]", weight)) != wanted:
-                    raise ValueError(f"Experts: {name}[{index}] must have shape {wanted}, got {got}")
-                if _format(weight) != _format(model[0]):
-                    raise TypeError(f"Experts: {name}[{index}] must be {_format(model[0])}, got {_format(weight)}")
-        self._set(_stack("gate and up", list(zip(gate, up, strict=True))), _stack("down", [[each] for each in down]))
-
-    @classmethod
-    def from_stacked(cls, gate_up: Any, down: Any) -> Self:
-        """Uses [experts, 2 * inner, hidden], the gate's rows first, and [experts, hidden, inner] with no copy."""
-        experts = cls.__new__(cls)
-        experts._set(gate_up, down)
-        return experts
-
-    def _set(self, gate_up: Any, down: Any) -> None:
-        first, second = shape_of("Experts", "gate_up", gate_up), shape_of("Experts", "down", down)
-        if len(second) != 3 or first != (second[0], 2 * second[2], second[1]):
-            raise ValueError(
-                f"Experts: gate_up must be [experts, 2 * inner, hidden] and down [experts, hidden, inner], "
-                f"got {first} and {second}"
-            )
-        if any(isinstance(gate_up, kind) != isinstance(down, kind) for kind in _QUANTISED):
-            raise TypeError(f"Experts: down must be quantised as gate_up is, {_format(gate_up)}, got {_format(down)}")
-        self.gate_up, self.down = gate_up, down
-        self.count, self.hidden, self.inner = second
-
-    def map(self, function: Callable[[Any], Any]) -> Self:
-        """The experts with `function` applied to each of their arrays: to move them to a device, say."""
-        quantised = isinstance(self.down, _QUANTISED)
-        return self.from_stacked(*(w.map(function) if quantised else function(w) for w in (self.gate_up, self.down)))
-
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        """What `moe` needs, if it is given a workspace."""
-        of = exl3.moe_workspace_bytes if isinstance(self.down, Exl3Stack) else workspace_bytes
-        size: int = of(tokens * top_k, self.hidden, self.inner, self.count)
-        return size
 
 
 def _plan(
@@ -225,7 +113,7 @@ def moe(
         raise TypeError(f"moe: experts must be an Experts, got {type(experts).__name__}")
     if workspace is None:
         size = experts.workspace_bytes(math.prod(shape_of("moe", "topk_ids", topk_ids)), 1)
-        workspace = _moe.empty(x, "x", stream, (size,), "uint8")
+        workspace = _moe.scratch(x, "x", stream, size)
     clamp = math.inf if limit is None else limit
     values: tuple[Any, ...]
     if isinstance(experts.down, Exl3Stack):

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ..arrays.device import stream_handle
 from ..arrays.dlpack import Borrowed
-from ..arrays.producers import Fresh, Shape, Symbolic, Torch, producer_of
+from ..arrays.producers import Producer, Shape, Symbolic, Torch, finished, producer_of
 from ..arrays.view import view
 from . import capture, helper
 from .arguments import COMPLAINTS, IN, Kind, blame, blamed, convert, producer_for, wrong_type
@@ -65,22 +66,38 @@ class Op:
     def empty(self, like: Any, name: str, stream: object, shape: Shape | None = None, dtype: str = "") -> Any:
         """An output of the library and device of `like`, the argument `name`, and by default of its shape and dtype.
 
-        Pass it to `call` as it is. If it is a Fresh, the caller of the op gets its `array`.
+        Pass it to `call` as it is. The caller of the op gets it `finished`.
         """
-        if stream is not None:
-            with blame(self.name, "stream"):
-                stream_handle(stream)
         try:
-            if (producer := producer_for(like)) is None:
-                raise wrong_type(IN, like)
+            producer = producer_of(type(like)) or _other_producer(like)
             if stream is None:
                 return producer.empty_like(like) if shape is None else producer.empty(like, shape, dtype)
-            with producer.allocating_for(like, stream):
-                return producer.empty_like(like) if shape is None else producer.empty(like, shape, dtype)
         except COMPLAINTS as error:
-            if "OutOfMemory" in type(error).__name__:  # torch's is a RuntimeError, and callers catch it
-                raise
-            raise blamed(self.name, name, error) from error
+            raise self._allocation_error(name, error) from error
+        with self._allocating_for(like, name, stream):
+            return self.empty(like, name, None, shape, dtype)
+
+    @capture.traced_as(capture.scratch)
+    def scratch(self, like: Any, name: str, stream: object, size: int) -> Any:
+        """A workspace of at least so many bytes, on the device of `like`."""
+        try:
+            producer = producer_of(type(like)) or _other_producer(like)
+            if stream is None:
+                return producer.scratch(like, size)
+        except COMPLAINTS as error:
+            raise self._allocation_error(name, error) from error
+        with self._allocating_for(like, name, stream):
+            return self.scratch(like, name, None, size)
+
+    def _allocating_for(self, like: Any, name: str, stream: object) -> AbstractContextManager[Any]:
+        with blame(self.name, "stream"):
+            stream_handle(stream)
+        with blame(self.name, name):
+            return (producer_of(type(like)) or _other_producer(like)).allocating_for(like, stream)
+
+    def _allocation_error(self, name: str, error: Exception) -> Exception:
+        """torch's lack of memory is a RuntimeError, and callers catch it."""
+        return error if "OutOfMemory" in type(error).__name__ else blamed(self.name, name, error)
 
     @capture.traced_as(capture.call_into_new)
     def call_into_new(self, like: A, name: str, stream: object, *values: Any) -> A:
@@ -98,7 +115,7 @@ class Op:
         else:
             out = self.empty(like, name, stream)
         self.dispatch_new(stream, out, *values)
-        return out.array if type(out) is Fresh else out  # type: ignore[no-any-return]
+        return finished(out)  # type: ignore[no-any-return]
 
     # The call helper calls the rest.
 
@@ -137,6 +154,12 @@ def for_each(observer: Callable[[Op], None]) -> None:
     _observers.append(observer)
     for op in list(_ops.values()):
         observer(op)
+
+
+def _other_producer(like: object) -> Producer:
+    if (producer := producer_for(like)) is None:
+        raise wrong_type(IN, like)
+    return producer
 
 
 def _are_symbolic(values: tuple[Any, ...]) -> bool:

@@ -6,17 +6,26 @@ from typing import Any, NamedTuple
 from . import int4, overlap
 from .arguments import IN, INT, OPTIONAL_IN, Kind
 from .array import Array
+from .fp8_weight import FP8, Fp8Weight, fp8_scale_axes
+from .int4_weight import Int4Weight
 from .plan import Call
+from .repack import packed_shapes
 from .trace import Int, Sym
-from .weights import FP8, fp8_scale_axes
 
 DTYPES = ("float16", "bfloat16")
 MOST_LENGTH = 1 << 29
 WHOLE = 31  # a shift that gives every row, or every column, the same scale
 
 
+def parts_of(weight: Any) -> tuple[Any, Any, Any, int, int]:
+    """What an op is given of any weight: its data, its scales, its order of columns, K and the group size."""
+    if isinstance(weight, Int4Weight):
+        return weight.codes, weight.groups, weight.order, weight.shape[-1], weight.group_size
+    return (weight.data, weight.scale, None, 0, 0) if isinstance(weight, Fp8Weight) else (weight, None, None, 0, 0)
+
+
 def weight_parameters(name: str) -> dict[str, Kind]:
-    """For the Parts of a weight."""
+    """For the parts of a weight."""
     return {
         name: IN,
         f"{name}_scale": OPTIONAL_IN,
@@ -44,10 +53,6 @@ def broadcast_strides(array: Array) -> list[Sym]:
 def least(a: Any, b: int) -> Any:
     """Of an integer that may be traced."""
     return a.min(b) if isinstance(a, Sym) else min(a, b)
-
-
-def _ceil_div(length: Sym, unit: int) -> Sym:
-    return (length + unit - 1) // unit
 
 
 class Weight(NamedTuple):
@@ -81,15 +86,9 @@ def checked_weight(call: Call, name: str, axes: Sequence[str], dtype: str) -> We
         )
     else:
         shape = (*shape[:-1], k)
-        shift = WHOLE if group == int4.PER_CHANNEL else int(group).bit_length() - 1
-        *stack, rows, _ = shape
-        shapes = {
-            data: (*stack, rows, _ceil_div(k, int4.BLOCK) * 16),
-            scale: (*stack, _ceil_div(rows, int4.SCALE_ROWS), _ceil_div(k, 1 << shift), int4.SCALE_ROWS),
-        }
-        for array, wanted_shape in shapes.items():
+        for array, own in zip((data, scale), packed_shapes(shape[-2], k, int(group)), strict=True):
             call.check_dtype(array, "int32")
-            call.check_shape(array, wanted_shape)
+            call.check_shape(array, (*shape[:-2], *own))
         if (
             data.strides[-1] != 1
             or scale.strides[-1] != 1
@@ -101,7 +100,8 @@ def checked_weight(call: Call, name: str, axes: Sequence[str], dtype: str) -> We
             call.check_shape(order, (*shape[:-2], k))
             if not order.contiguous:
                 raise call.error(order.name, "be contiguous", f"strides {order.strides}")
-        kind, fields = "int4", layout(broadcast_strides(data), [*scale.strides[:-2], int4.SCALE_ROWS], (0, shift))
+        shifts = 0, int4.shift_of(int(group))
+        kind, fields = "int4", layout(broadcast_strides(data), [*scale.strides[:-2], int4.SCALE_ROWS], shifts)
     if any(length > MOST_LENGTH for length in shape):
         raise call.error(name, f"have no axis longer than {MOST_LENGTH}", f"shape {shape}")
     return Weight(kind, shape, data, scale, order, fields)

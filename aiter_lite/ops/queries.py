@@ -42,7 +42,7 @@ def synchronize(device: Device, stream: int) -> None:
 
 
 def copy(device: Device, to: int, source: int, size: int) -> None:
-    """Between the host and the device, either way. It is complete when this returns."""
+    """Either address may be the host's. It is complete when this returns."""
     by_address = [4] * (device.kind == "hip")  # hipMemcpyDefault
     with _entered(device):
         _call(device, "Memcpy", c_void_p(to), c_void_p(source), c_size_t(size), *by_address)

@@ -1,6 +1,5 @@
 """The operands of `linear` and `moe` that have a row for each token, whatever the weights are."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ from .trace import Int, Sym
 
 MOST_CHOICES = 512  # of a token
 ACTIVATIONS = ("silu", "silu_then_clamp", "gpt_oss")  # in the order of the C ABI
+ACTIVATION_DTYPES = (*DTYPES, "float32")  # likewise
 
 
 class Rows(NamedTuple):
@@ -18,7 +18,8 @@ class Rows(NamedTuple):
     strides: list[Int]
 
 
-Runs = Iterator[tuple[Int, dict[str, Rows]]]
+Run = tuple[Int, dict[str, Rows]]
+Runs = list[Run]
 
 
 def token_runs(leading: Sequence[Sym], operands: Mapping[str, tuple[Array | None, Sequence[Int]]]) -> Runs:
@@ -29,22 +30,23 @@ def token_runs(leading: Sequence[Sym], operands: Mapping[str, tuple[Array | None
     while axes and all(strides[axes[-1]] == steps[name] * tokens for name, (_, strides) in operands.items()):
         tokens = tokens * leading[axes.pop()]
 
-    def runs(outer: list[int], arrays: dict[str, Array | None]) -> Runs:
+    def runs(outer: list[int], arrays: dict[str, Array | None]) -> Iterator[Run]:
         if not outer:
             yield tokens, {name: Rows(array, [steps[name], operands[name][1][-1]]) for name, array in arrays.items()}
             return
         for index in range(leading[outer[0]]):
-            moved = {name: _moved(array, operands[name][1][outer[0]] * index) for name, array in arrays.items()}
+            moved = {
+                name: array and array.after(operands[name][1][outer[0]] * index * array.itemsize)
+                for name, array in arrays.items()
+            }
             yield from runs(outer[1:], moved)
 
-    return runs(axes, {name: array for name, (array, _) in operands.items()})
+    return [*runs(axes, {name: array for name, (array, _) in operands.items()})]
 
 
-def _moved(array: Array | None, elements: Int) -> Array | None:
-    if array is not None:
-        array = copy.copy(array)
-        array.pointer = array.pointer + elements * array.itemsize
-    return array
+def typed_layout(rows: Rows) -> list[Int]:
+    """For a module that takes dtypes as arguments."""
+    return [*rows.strides, ACTIVATION_DTYPES.index(rows.array.dtype) if rows.array else 0]
 
 
 def broadcast(call: Call, array: Array | None, shape: Sequence[Int], per_token: bool = False) -> list[Int]:

@@ -94,7 +94,8 @@ struct Call {
     Object* first = PyTuple_GetItem(lent, 0);
     const auto* tensor = static_cast<DLTensor*>(first->type == &PyLong_Type ? PyLong_AsVoidPtr(first)
                                                                             : PyCapsule_GetPointer(first, "dltensor"));
-    const bool added = tensor && tensor->code != kComplex && add_tensor(*tensor, kWritable, integer_at(lent, 1)) &&
+    const bool added = tensor && tensor->code != kComplex &&
+                       add_tensor(*tensor, integer_at(lent, 3), integer_at(lent, 1)) &&
                        (tensor->device_type == kCpu || follow(integer_at(lent, 2)));
     Py_DecRef(lent);
     return added;

@@ -42,6 +42,17 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
                          const int64_t* bias_layout, const void* gate, const int64_t* gate_layout, int silu,
                          int portable, void* workspace, int64_t workspace_bytes, al_stream stream);
 
+/* The steps of al_exl3_linear around a product by any GEMM, which is faster for many tokens: sums = rotated *
+ * transpose(decoded). `decoded` is fp16 [N, K], `rotated` fp16 [tokens, K] and `sums` fp32 [tokens, N]. `notes` has 16
+ * bytes for each token. All four are contiguous and aligned to 16 bytes. The first two share an order of columns. */
+al_status al_exl3_decode(int64_t outputs, int64_t k, void* decoded, const void* trellis, const int64_t* format,
+                         al_stream stream);
+al_status al_exl3_rotate(int64_t tokens, int64_t k, void* rotated, void* notes, const void* x, const int64_t* x_layout,
+                         const void* suh, int silu, al_stream stream);
+al_status al_exl3_finish(int64_t tokens, int64_t outputs, void* out, const int64_t* out_layout, const void* sums,
+                         const void* notes, const void* svh, const void* own_bias, const void* bias,
+                         const int64_t* bias_layout, const void* gate, const int64_t* gate_layout, al_stream stream);
+
 /* As al_moe. The arrays of gate_up are [experts, 2, ...], and those of down [experts, 1, ...]. The workspace is that
  * of gate_up, and R * (4 * inner + 64) + 4 * experts + 1024 bytes more. */
 al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t experts, int64_t top_k, void* out,

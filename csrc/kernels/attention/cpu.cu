@@ -9,15 +9,15 @@ constexpr int N = al::kSimdFloats, kVectors = D / N, kRows = wave_rows(kNarrow),
 using Floats = al::Vec<float, N>;
 
 struct State {
-  Floats query[kVectors], sums[kVectors], divisors;
+  Floats query[kVectors], sums[kVectors], divisors, scores[kTokens / N];
   float exponent;
   int position;
 };
 
 using Tile = Floats[kTokens][kVectors];
 
-AL_DEVICE void add_tile(const Params& p, State& row, const Tile& keys, const Tile& values, int first) {
-  Floats scores[kTokens / N], most = Floats{} + row.exponent;
+// A tile goes through each step for all rows in turn, so that one row's latencies hide behind the next.
+AL_DEVICE void score(const Params& p, State& row, const Tile& keys, int first) {
   AL_EACH (part, kTokens / N) {
     Floats products[N] = {}, places;
     for (int v = 0; v < kVectors; ++v) {
@@ -28,30 +28,48 @@ AL_DEVICE void add_tile(const Params& p, State& row, const Tile& keys, const Til
     AL_EACH (t, N) places[t] = part * N + t;
     const int last = row.position - first;
     const auto seen = (places <= float(last)) & (places > float(i64(last) - p.window));
-    scores[part] = seen ? own : Floats{} + kMasked;
-    most = al::max(most, scores[part]);
+    row.scores[part] = seen ? own : Floats{} + kMasked;
   }
+}
+
+// From scores to probabilities, with the running softmax.
+AL_DEVICE void weigh(State& row) {
+  Floats most = Floats{} + row.exponent;
+  for (const Floats& scores : row.scores) most = al::max(most, scores);
   const float exponent = al::vector_reduce(al::Larger{}, most);
   if (exponent != row.exponent) {
     const float factor = power(row.exponent - exponent);
     for (Floats& sums : row.sums) sums *= factor;
     row.divisors *= factor, row.exponent = exponent;
   }
-  float weights[kTokens];
-  AL_EACH (part, kTokens / N) {
-    const Floats own = powers(scores[part] - exponent);
-    row.divisors += own;
-    al::store(weights + part * N, al::narrow<float>(own));
-  }
-  constexpr int kAtOnce = kVectors % 8 == 0 ? 8 : kVectors % 6 == 0 ? 6 : 4;
+  for (Floats& scores : row.scores) row.divisors += scores = powers(scores - row.exponent);
+}
+
+template <int Rows>
+AL_DEVICE void add_values(State* rows, const Tile& values) {
+  constexpr int kAtOnce = Rows == 1 && kVectors % 8 == 0 ? 8 : kVectors % 4 == 0 ? 4 : 3;
   for (int begun = 0; begun < kVectors; begun += kAtOnce) {
-    Floats sums[kAtOnce];
-    AL_EACH (v, kAtOnce) sums[v] = row.sums[begun + v];
+    Floats sums[Rows][kAtOnce];
+    AL_EACH (r, Rows)
+      AL_EACH (v, kAtOnce) sums[r][v] = rows[r].sums[begun + v];
     for (int t = 0; t < kTokens; ++t) {
-      AL_EACH (v, kAtOnce) sums[v] += values[t][begun + v] * weights[t];
+      AL_EACH (r, Rows) {
+        const float weight = al::arch::load<float>(reinterpret_cast<const u8*>(rows[r].scores) + 4 * t);
+        AL_EACH (v, kAtOnce) sums[r][v] += values[t][begun + v] * weight;
+      }
     }
-    AL_EACH (v, kAtOnce) row.sums[begun + v] = sums[v];
+    AL_EACH (r, Rows)
+      AL_EACH (v, kAtOnce) rows[r].sums[begun + v] = sums[r][v];
   }
+}
+
+AL_DEVICE void add_tile(const Params& p, State* rows, int count, const Tile& keys, const Tile& values, int first) {
+  constexpr int kRowsAtOnce = N == 16 ? 4 : 2;
+  for (int r = 0; r < count; ++r) score(p, rows[r], keys, first);
+  for (int r = 0; r < count; ++r) weigh(rows[r]);
+  int r = 0;
+  for (; r + kRowsAtOnce <= count; r += kRowsAtOnce) add_values<kRowsAtOnce>(rows + r, values);
+  for (; r < count; ++r) add_values<1>(rows + r, values);
 }
 
 AL_DEVICE void run(const Params& p) {
@@ -83,9 +101,9 @@ AL_DEVICE void run(const Params& p) {
         AL_EACH (v, kVectors) tiles[side][t][v] = row.values<N>(v * N);
       }
     });
-    for (int r = 0; r < work.rows; ++r) {
-      if (first <= rows[r].position) add_tile(p, rows[r], tiles[0], tiles[1], first);
-    }
+    int before = 0;  // the rows are in the order of their positions
+    while (before < work.rows && rows[before].position < first) ++before;
+    add_tile(p, rows + before, work.rows - before, tiles[0], tiles[1], first);
   }
   for (int r = 0; r < work.rows; ++r) {
     const float divisor = al::vector_reduce(al::Sum{}, rows[r].divisors);

@@ -61,6 +61,17 @@ struct Divisor {
 // Adds `half` to the magnitude, and truncates.
 AL_DEVICE int away(float value, float half = 0.49999997f) { return int(value + __builtin_copysignf(half, value)); }
 
+AL_DEVICE Bits away(Floats values, float half) {
+#ifdef AL_CPU  // g++ would take them one at a time
+  values += al::bit_cast<Floats>((al::bit_cast<Bits>(values) & 0x80000000) | al::bit_cast<u32>(half));
+  return Bits(__builtin_convertvector(values, al::Vec<al::i32, 8>));
+#else
+  Bits codes;
+  AL_EACH (i, 8) codes[i] = away(values[i], half);
+  return codes;
+#endif
+}
+
 // What a group's codes are made with.
 struct Scaling {
   float scale;
@@ -105,9 +116,7 @@ AL_DEVICE auto encode(Floats values, const Scaling& by) {
   } else if constexpr (kFormat == kInt8) {
     Floats scaled = values * divisor.inverse;
     if (by.clamps) scaled = clamped(scaled, -128, 127);
-    Bits codes;
-    AL_EACH (i, 8) codes[i] = away(scaled[i], 0.5f);
-    return al::bit_cast<al::Pack<Code, 8>>(al::arch::low_bytes<8>(codes));
+    return al::bit_cast<al::Pack<Code, 8>>(al::arch::low_bytes<8>(away(scaled, 0.5f)));
   } else {
     AL_EACH (i, 8) values[i] = divisor.into(values[i]);
     return al::encode<al::Format::kInt8>(clamped(values, -128, 127), 1);

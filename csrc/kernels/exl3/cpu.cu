@@ -172,7 +172,36 @@ AL_DEVICE void multiply(const Floats (&weights)[kSteps][kVectors], const Inputs*
   }
 }
 
+// A span of inputs of a span of outputs. Transposed, N steps of a run are packs of its column.
+AL_DEVICE void decode_block(const DecodeParams& p) {
+  const u32 span = al::block_x() / p.k_spans, depth = al::block_x() % p.k_spans;
+  const Decoder decoder(p.format);
+  Rings rings = {};
+  for (u32 first = depth * kSpan; first < (depth + 1) * kSpan; first += kStageDepth) {
+    decoder.unroll(p.trellis + p.format.offset + first / 16 * p.format.tile_row + span * 64 * p.format.half_bits,
+                   p.format.tile_row, rings);
+    for (int tile = 0; tile < kTileColumns; ++tile) {
+      Floats weights[kSteps][kVectors];
+      p.format.codebook == kMul1 ? decoder.decode<true>(rings, tile, weights)
+                                 : decoder.decode<false>(rings, tile, weights);
+      for (int part = 0; part < kVectors * kSteps / N; ++part) {
+        const int v = part / (kSteps / N), step = part % (kSteps / N) * N;
+        Floats runs[N];
+        AL_EACH (i, N) runs[i] = weights[step + i][v];
+        al::transpose(runs);
+        AL_EACH (i, N) {
+          const u32 run = v * N + i, column = span * kSpan + tile * 16 + run / 8 + run % 2 * 8;
+          f16* to = p.decoded + i64(column) * p.k_spans * kSpan + first + 4 * step + run / 2 % 4 * 8;
+          const auto packs = al::bit_cast<al::Elements<al::Pack<f16, 8>, N / 8>>(al::narrow<f16>(runs[i]));
+          AL_EACH (half, N / 8) al::store(to + 32 * half, packs.at[half]);
+        }
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace exl3
 
 AL_KERNEL(exl3_portable, p) { exl3::Schedule(p).each_segment(p, exl3::take); }
+AL_KERNEL(exl3_decode, p) { exl3::decode_block(p); }

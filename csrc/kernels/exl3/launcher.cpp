@@ -10,7 +10,7 @@ using products::holds;
 
 static_assert(sizeof(Format) == 8 * AL_EXL3_FORMAT_FIELDS && int(kMul1) == AL_EXL3_MUL1 && int(kMcg) == AL_EXL3_MCG);
 
-constexpr i64 kMostLength = 1 << 24, kMostExperts = 1 << 16;
+constexpr i64 kMostLength = 1 << 24, kMostExperts = 1 << 16, kMostRows = 1 << 30;
 
 bool is_aligned(const void* data) { return !al::kGpu || reinterpret_cast<al::u64>(data) % 16 == 0; }
 
@@ -38,6 +38,17 @@ bool read_layers(Layers& layers, int sides, i64 outputs, i64 k, const void* trel
   return trellis && formats && suh && svh && is_aligned(trellis) && is_aligned(suh) && is_aligned(svh) &&
          is_aligned(bias) && (sides == 1 || sides == 2) && k > 0 && k <= kMostLength && outputs > 0 &&
          outputs <= kMostLength && most_rows(layers, experts::kMostSlots) == experts::kMostSlots;
+}
+
+Format format_of(const i64* fields) {
+  return {fields[AL_EXL3_OFFSET], fields[AL_EXL3_TILE_ROW], fields[AL_EXL3_HALF_BITS], fields[AL_EXL3_CODEBOOK]};
+}
+
+bool is_length(i64 length) { return length > 0 && length <= kMostLength; }
+
+template <class... Pointers>
+bool are_aligned(Pointers... pointers) {
+  return ((pointers && is_aligned(pointers)) && ...);
 }
 
 bool is_valid(const Format& format) {
@@ -69,8 +80,7 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
   Layers layer;
   if (tokens < 0 || !read_layers(layer, 1, outputs, k, trellis, format, suh, svh, own_bias)) return AL_INVALID_ARGUMENT;
   layer.formats = nullptr;
-  layer.format = {format[AL_EXL3_OFFSET], format[AL_EXL3_TILE_ROW], format[AL_EXL3_HALF_BITS],
-                  format[AL_EXL3_CODEBOOK]};
+  layer.format = format_of(format);
   const i64 most = most_rows(layer, AL_EXL3_MOST_TOKENS);
   if (tokens == 0) return AL_OK;
   if (!out || !x || !is_valid(layer.format) ||
@@ -84,6 +94,45 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
     if (!status)
       status = steps.finish(values(out, out_layout, first, outputs), values(bias, bias_layout, first, outputs),
                             values(gate, gate_layout, first, 1), {});
+  }
+  return status;
+}
+
+al_status al_exl3_decode(int64_t outputs, int64_t k, void* decoded, const void* trellis, const int64_t* format,
+                         al_stream stream) {
+  const DecodeParams p{static_cast<f16*>(decoded), static_cast<const u16*>(trellis), format_of(format),
+                       u32(al::ceil_div(k, kSpan))};
+  if (!is_length(outputs) || !is_length(k) || !are_aligned(decoded, trellis) || !is_valid(p.format))
+    return AL_INVALID_ARGUMENT;
+  al::Grid grid{al::ceil_div(outputs, kSpan) * p.k_spans, kDecodeThreads};
+  grid.bytes = 8 * outputs * k;
+  return al::launch(exl3_decode, grid, stream, p);
+}
+
+al_status al_exl3_rotate(int64_t tokens, int64_t k, void* rotated, void* notes, const void* x, const int64_t* x_layout,
+                         const void* suh, int silu, al_stream stream) {
+  if (tokens < 0 || tokens > kMostRows || !is_length(k) || (tokens && !(x && are_aligned(rotated, notes, suh))))
+    return AL_INVALID_ARGUMENT;
+  const Layers layer{nullptr, nullptr, {}, static_cast<const f16*>(suh), nullptr, nullptr, 1, int(k), 1};
+  return Steps(layer, tokens, static_cast<f16*>(rotated), static_cast<Note*>(notes), nullptr, stream)
+      .rotate({{}, values(x, x_layout, 0, k), bool(silu), nullptr, al::Divisor::of(1), int(tokens), 0, 0}, 0);
+}
+
+al_status al_exl3_finish(int64_t tokens, int64_t outputs, void* out, const int64_t* out_layout, const void* sums,
+                         const void* notes, const void* svh, const void* own_bias, const void* bias,
+                         const int64_t* bias_layout, const void* gate, const int64_t* gate_layout, al_stream stream) {
+  if (tokens < 0 || !is_length(outputs) || !is_aligned(own_bias) || (tokens && !(out && are_aligned(sums, notes, svh))))
+    return AL_INVALID_ARGUMENT;
+  const Layers layer{
+      nullptr, nullptr, {},          nullptr, static_cast<const f16*>(svh), static_cast<const f16*>(own_bias),
+      1,       1,       int(outputs)};
+  al_status status = AL_OK;
+  for (i64 first = 0; first < tokens && !status; first += AL_EXL3_MOST_SLOTS) {
+    const Steps steps(layer, al::min<i64>(tokens - first, AL_EXL3_MOST_SLOTS), nullptr,
+                      static_cast<Note*>(const_cast<void*>(notes)) + first,
+                      static_cast<float*>(const_cast<void*>(sums)) + first * layer.output_spans() * kSpan, stream);
+    status = steps.finish(values(out, out_layout, first, outputs), values(bias, bias_layout, first, outputs),
+                          values(gate, gate_layout, first, 1), {});
   }
   return status;
 }
@@ -138,7 +187,6 @@ al_status al_exl3_grouped(int64_t rows, int64_t outputs, int64_t k, int64_t expe
                           const void* own_bias, const int32_t* bounds, const int32_t* row_index, int64_t index_count,
                           int64_t row_offset, int activation, float limit, int portable, void* workspace,
                           int64_t workspace_bytes, al_stream stream) {
-  constexpr i64 kMostRows = 1 << 30;
   Layers layers;
   if (rows < 0 || row_offset < 0 || rows > kMostRows || row_offset > kMostRows - rows || x_rows < 0 ||
       x_rows > kMostRows || experts < 1 || experts > kMostExperts || !experts::is_activation(activation) ||

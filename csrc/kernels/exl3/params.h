@@ -94,6 +94,13 @@ struct CombineParams {
   const i32* places;
 };
 
+struct DecodeParams {
+  f16* decoded;  // [N, K], in the order of operand_place
+  const u16* trellis;
+  Format format;
+  u32 k_spans;
+};
+
 struct CutParams {
   const i32* bounds;
   int experts, first, rows, batch_rows, most_batches;
@@ -105,7 +112,7 @@ constexpr int kRotateLanes = al::kGpu ? 8 : 1, kTurnThreads = al::block_size(32)
 constexpr int finish_lanes(bool shared_tiles) { return !al::kGpu ? 1 : shared_tiles ? 32 : 8; }
 
 constexpr int kRotateThreads = al::block_size(al::kMaxCluster > 1 ? 896 : 512), kFinishThreads = al::block_size(256);
-constexpr int kProductThreads = al::block_size(4 * al::kWave);
+constexpr int kProductThreads = al::block_size(4 * al::kWave), kDecodeThreads = al::block_size(4 * kSpan);
 
 enum Kind { kFew, kMany, kPortable };  // of product kernel. The first two use the matrix tile
 
@@ -118,6 +125,7 @@ constexpr int resident(Kind kind) { return !al::kGpu ? 1 : kind == kFew ? 4 : 3;
 }  // namespace exl3
 
 AL_DECLARE_KERNEL(exl3_cut, exl3::CutParams, experts::kThreads);
+AL_DECLARE_KERNEL(exl3_decode, exl3::DecodeParams, exl3::kDecodeThreads);
 AL_DECLARE_KERNEL(exl3_rotate, exl3::RotateParams, exl3::kRotateThreads);
 AL_DECLARE_KERNEL(exl3_few, exl3::Product, exl3::kProductThreads);
 AL_DECLARE_KERNEL(exl3_many, exl3::Product, exl3::kProductThreads);

@@ -54,8 +54,26 @@ class Steps {
           false};
   }
 
-  // Rotates and multiplies. `from` has only where x comes from.
-  al_status multiply(RotateParams from) {
+  // For one layer whose product is not ours. So its sums are whole, and no kernel may start early.
+  Steps(const Layers& layer, int rows, f16* rotated, Note* notes, float* sums, al_stream stream)
+      : routed_{kMany, rows, 1, {}},
+        stream_(stream),
+        p_{layer, rows, 0, nullptr, nullptr, nullptr, rotated, notes, sums, nullptr, 1, true},
+        starts_early_(false) {}
+
+  // `from` has only where x comes from. A few rows are each spread over several blocks, down to four waves that
+  // transform.
+  al_status rotate(RotateParams from, int units) const {
+    const bool few = al::kGpu && p_.rows * p_.layers.sides < units;
+    const int threads = whole_waves(p_.layers.k_spans() * kRotateLanes, few ? kRotateThreads : 256);
+    from.product = p_, from.parts_log2 = 0, from.block_sides = few ? 1 : p_.layers.sides;
+    while (few && threads > 4 * al::kWave << from.parts_log2 && p_.rows << from.parts_log2 < 16) ++from.parts_log2;
+    return launch(exl3_rotate, {i64(p_.rows) << from.parts_log2, threads, p_.layers.sides / from.block_sides},
+                  p_.layers.k, from);
+  }
+
+  // Rotates and multiplies.
+  al_status multiply(const RotateParams& from) {
     int units;
     if (const al_status status = al::compute_units(&units)) return status;
     const i64 tiles = i64(routed_.most_batches()) * p_.layers.sides * p_.layers.output_spans();
@@ -66,15 +84,10 @@ class Steps {
 
     shared_tiles_ = al::kGpu && 2 * tiles <= p_.blocks;
 
-    // A few rows are each spread over several blocks, down to four waves that transform.
-    const bool few = al::kGpu && p_.rows * p_.layers.sides < units;
-    const int threads = whole_waves(p_.layers.k_spans() * kRotateLanes, few ? kRotateThreads : 256);
-    from.product = p_, from.parts_log2 = 0, from.block_sides = few ? 1 : p_.layers.sides;
-    while (few && threads > 4 * al::kWave << from.parts_log2 && p_.rows << from.parts_log2 < 16) ++from.parts_log2;
-    const al_status status = launch(
-        exl3_rotate, {i64(p_.rows) << from.parts_log2, threads, p_.layers.sides / from.block_sides}, p_.layers.k, from);
+    const al_status status = rotate(from, units);
     al::Kernel<Product>* kernel = &exl3_portable;
-    if constexpr (al::kHasMatrix) kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
+    if constexpr (al::kHasMatrix)
+      kernel = routed_.kind == kFew ? &exl3_few : routed_.kind == kMany ? &exl3_many : kernel;
     return status ? status : launch(*kernel, {p_.blocks, kProductThreads}, i64(p_.layers.k) * p_.layers.outputs, p_);
   }
 
@@ -102,14 +115,14 @@ class Steps {
 
   template <class Params>
   al_status launch(al::Kernel<Params>& kernel, al::Grid grid, i64 row_work, const Params& params) const {
-    grid.early_start = true, grid.bytes = 8 * row_work * p_.rows * p_.layers.sides;
+    grid.early_start = starts_early_, grid.bytes = 8 * row_work * p_.rows * p_.layers.sides;
     return al::launch(kernel, grid, stream_, params);
   }
 
   Routed routed_;
   al_stream stream_;
   Product p_;
-  bool shared_tiles_ = false;
+  bool shared_tiles_ = false, starts_early_ = true;
 };
 
 }  // namespace exl3

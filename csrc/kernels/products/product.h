@@ -5,6 +5,7 @@
 
 #include "../experts/activation.h"
 #include "../experts/routing.h"
+#include "int4_layout.h"
 
 namespace products {
 
@@ -25,9 +26,6 @@ using InputElement = al::Pick<kKind == kW8a8, u8, al::Pick<kKind == kFloat32, fl
 using WeightElement = al::Pick<kKind == kInt4, u32, al::Pick<kFp8Weight, u8, InputElement>>;
 // What a GPU's instructions multiply. With fp8 on both sides that is fp16, which the hardware converts to.
 using Half = al::Pick<kKind == kW8a8, al::f16, T>;
-
-constexpr int kInt4Block = 128;     // columns whose words are interleaved; a row is padded to whole blocks
-constexpr int kInt4ScaleRows = 16;  // rows whose scales for one group lie together
 
 // An operand and its scales. Strides count elements.
 template <class Element>

@@ -6,10 +6,10 @@ namespace al::arch {
 template <int N>
 AL_DEVICE Vec<u8, N> low_bytes(Vec<u32, N> words) {
 #if defined(AL_CPU) && defined(__AVX512F__)
-  if constexpr (N == 16) {  // g++ would take words that were floats one at a time
-    Vec<u8, N> bytes;
+  if constexpr (N == 8 || N == 16) {  // g++ would take words that were floats one at a time
+    Vec<u8, 16> bytes;
     asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(words));
-    return bytes;
+    return load<Vec<u8, N>>(&bytes);
   }
 #endif
   if constexpr (kGpu || kSimdFloats == 16) {
