@@ -108,6 +108,19 @@ def test_any_scale(backend, dtype, rng, scale):
     check(backend, rng, cache_of("dense", dtype, sizes_of(backend, "dense")[0], heads=1), dtype, [380], scale=scale)
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 200, "softcap": 3.0}, {"scale": 12.0}, {"scale": -0.1}], ids=str)
+def test_prefill_of_many_tiles(backend, dtype, rng, options):
+    """The last has enough blocks for each to take several heads."""
+    if backend.small or backend.name == "cpu:x86-64":
+        pytest.skip("too slow")
+    for size in sizes_of(backend, "dense"):
+        cache = cache_of("dense", dtype, size, blocks=200, slots=48)
+        check(backend, rng, cache, dtype, [700, 1500, 5, 129], [700, 70, 1, 129], group=3, padding=1, **options)
+        check(backend, rng, cache, dtype, [3000], [40], group=2, **options)
+    cache = cache_of("dense", dtype, sizes_of(backend, "dense")[0], blocks=40, heads=4)
+    check(backend, rng, cache, dtype, [300], [300], group=4 if backend.name.startswith("cpu") else 200, **options)
+
+
 @pytest.mark.parametrize("softcap", [50, 1e8, 3e38, 1e39])
 def test_a_soft_cap_far_above_the_scores(backend, dtype, rng, softcap):
     check(backend, rng, cache_of("dense", dtype, sizes_of(backend, "dense")[0], heads=1), dtype, [40], softcap=softcap)

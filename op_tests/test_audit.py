@@ -51,7 +51,7 @@ def test_exl3_has_matrix_instructions_in_its_matrix_path_alone(built_in):
 
 
 def test_attention_multiplies_with_matrix_or_dot_instructions(built_in):
-    rows = [row for row in built_in if re.search("attention_(narrow|wide)", row["name"])]
+    rows = [row for row in built_in if re.search("attention_(narrow|wide|warpgroups)", row["name"])]
     assert len(rows) >= 4
     for row in rows:
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"

@@ -265,3 +265,9 @@ assert "aiter_lite.gpu" not in sys.modules
 sys.modules["rocm"] = sys.modules["cuda"] = None
 al.empty(1, "int8", "{vendor}:0")"""
     assert f"pip install 'aiter-lite[{vendor}]'" in support.python(code, check=False).stderr
+
+
+def test_a_new_cache_has_zeros(device):
+    al.to_device(np.ones((3, 4096), np.uint8), device)  # its memory goes back to the pool
+    memory = al.PagedKVCache(3, 16, 1, 64, format="float16", device=device).memory
+    assert memory.shape == (3, 4096) and not al.to_numpy(memory).any()

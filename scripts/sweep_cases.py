@@ -234,7 +234,7 @@ def attention(make: Maker) -> Iterator[Case]:
         call = partial(al.paged_attention, query, cache, table, lengths)
         yield Case(f"decode{name}", call, _sdpa_peers(query, plain[0], plain[1], causal=False))
         query, start = make.rows(prompt, heads, size), make.put([0, prompt])
-        call = partial(al.paged_attention, query, cache, table[:1], start[1:], query_start=start)
+        call = partial(al.paged_attention, query, cache, table[:1], start[1:].clone(), query_start=start)
         yield Case(
             f"prefill{name}", call, _sdpa_peers(query, plain[0][:1, :, :prompt], plain[1][:1, :, :prompt], causal=True)
         )

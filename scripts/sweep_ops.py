@@ -47,7 +47,7 @@ def _device_array(tensor: torch.Tensor) -> Any:
 
 
 def _cupy(tensor: torch.Tensor) -> Any:
-    """It has no fp8."""
+    """It imports no fp8."""
     if "float8" in str(tensor.dtype):
         return tensor
     return importlib.import_module("cupy").from_dlpack(tensor)

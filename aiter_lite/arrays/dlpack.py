@@ -49,6 +49,12 @@ class Tensor(ctypes.Structure):
             *where, len(shape), *dtypes.TO_DLPACK[dtype], row(*shape), None if strides is None else row(*strides)
         )
 
+    def lent_at(self, pointer: int, owner: object) -> "Borrowed":
+        """A writable one of the same layout."""
+        tensor = Tensor.from_buffer_copy(self)  # its shape and strides still belong to this one
+        tensor.data = pointer
+        return Borrowed(ctypes.addressof(tensor), WRITABLE, (tensor, self, owner))
+
 
 class ManagedTensor(ctypes.Structure):
     _fields_ = (("tensor", Tensor), ("manager", c_void_p), ("deleter", c_void_p))

@@ -4,6 +4,7 @@ A library is recognised by its array type, and reached through sys.modules, whic
 """
 
 import contextlib
+import ctypes
 import functools
 import sys
 import types
@@ -16,7 +17,7 @@ import numpy as np
 from . import dlpack, dtypes
 from .device import CPU, Device, is_recording, stream_handle
 from .dlpack import UNORDERED, WRITABLE, Borrowed, ExchangeApi, Tensor
-from .view import view
+from .view import View, view
 
 Shape = tuple[int, ...]
 
@@ -79,16 +80,22 @@ class Producer:
             raise TypeError(f"is a {type(like).__name__}, whose library cannot allocate a result of {dtype}; pass out=")
         return Fresh(namespace.empty(shape, dtype=getattr(namespace, dtype), device=like.device))
 
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        """Of the same dtype too."""
+        return self.empty(like, shape, self._described(like).dtype)
+
     def scratch(self, like: Any, size: int) -> Any:
         """At least so many bytes on the same device, which no caller will see."""
         return self.empty(like, (size,), "uint8")
 
     def empty_like(self, like: Any) -> Any:
-        device = self.device(like)
-        described = view(
-            self.borrow(like, device, None if device == CPU or self.current_stream(like, device) is not None else 0)
-        )
+        described = self._described(like)
         return self.empty(like, described.shape, described.dtype)
+
+    def _described(self, like: Any) -> View:
+        device = self.device(like)
+        silent = device != CPU and self.current_stream(like, device) is None
+        return view(self.borrow(like, device, 0 if silent else None))
 
 
 class Fresh:
@@ -133,6 +140,9 @@ class Numpy(Producer):
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         return np.empty(shape, dtypes.numpy_dtype(dtype))
+
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        return np.empty(shape, like.dtype)
 
     def empty_like(self, like: Any) -> Any:
         return np.empty(like.shape, like.dtype)
@@ -223,6 +233,9 @@ class Torch(Producer):
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         return like.new_empty(*(shape or [()]), dtype=getattr(self.torch, dtype))  # a tuple is slower to parse
 
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        return like.new_empty(*(shape or [()]))
+
     def scratch(self, like: Any, size: int) -> Any:
         """numpy asks for huge pages, and torch does not."""
         return np.empty(size, np.uint8) if like.is_cpu else like.new_empty(size, dtype=self.torch.uint8)
@@ -248,23 +261,43 @@ class Symbolic(_Dispatching):
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        return like.new_empty(shape)
+
     def empty_like(self, like: Any) -> Any:
         return like.new_empty(like.shape)
 
 
+@functools.lru_cache(4096)
+def _cupy_tensor(number: int, dtype: np.dtype[Any], shape: Shape, strides: Shape, kind: str) -> tuple[int, Tensor]:
+    """One with a null pointer, after its address."""
+    if any(stride % dtype.itemsize for stride in strides):
+        raise ValueError(f"must be aligned to its {dtype.itemsize}-byte elements, got strides {strides}")
+    steps = [stride // dtype.itemsize for stride in strides]
+    tensor = Tensor.of(0, Device(kind, number), dtypes.name_of(dtype), shape, steps)
+    return ctypes.addressof(tensor), tensor
+
+
 class CuPy(Producer):
-    mutable = True
+    """Arrays are read by their attributes: for bfloat16, its own export takes three times as long."""
 
     def __init__(self) -> None:
         self.cupy = sys.modules["cupy"]
         self._current = self.cupy.cuda.get_current_stream
+        self._kind = "hip" if self.cupy.cuda.runtime.is_hip else "cuda"
         self.lend = self._lend
 
     def current_stream(self, array: Any, device: Device) -> int:
         return int(self._current(device.number).ptr)
 
     def _lend(self, array: Any, stream: int | None) -> Lent:
-        return array.__dlpack__(stream=-1), 0, self._current(array.data.device_id).ptr, WRITABLE
+        memory = array.data
+        address, _ = _cupy_tensor(memory.device_id, array.dtype, array.shape, array.strides, self._kind)
+        return address, memory.ptr, self._current(memory.device_id).ptr, WRITABLE
+
+    def borrow(self, array: Any, device: Device, wait_on: int | None) -> Borrowed:
+        _, model = _cupy_tensor(array.data.device_id, array.dtype, array.shape, array.strides, self._kind)
+        return model.lent_at(array.data.ptr, array)
 
     @contextlib.contextmanager
     def allocating_for(self, like: Any, stream: Any) -> Iterator[None]:
@@ -278,12 +311,19 @@ class CuPy(Producer):
                 yield
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
-        with like.device:
-            return self.cupy.empty(shape, dtypes.numpy_dtype(dtype))
+        return self._empty(like, shape, dtypes.numpy_dtype(dtype))
+
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        return self._empty(like, shape, like.dtype)
 
     def empty_like(self, like: Any) -> Any:
+        return self._empty(like, like.shape, like.dtype)
+
+    def _empty(self, like: Any, shape: Shape, dtype: np.dtype[Any]) -> Any:
+        if like.data.device_id == self.cupy.cuda.runtime.getDevice():
+            return self.cupy.ndarray(shape, dtype)
         with like.device:
-            return self.cupy.empty(like.shape, like.dtype)
+            return self.cupy.ndarray(shape, dtype)
 
 
 @functools.lru_cache(1024)
@@ -324,8 +364,11 @@ class Jax(Producer):
         """Each new size would be a compile."""
         return np.empty(size, np.uint8) if self.device(like) == CPU else super().scratch(like, 1 << size.bit_length())
 
+    def empty_as(self, like: Any, shape: Shape) -> Any:
+        return self.empty(like, shape, like.dtype.type.__name__)
+
     def empty_like(self, like: Any) -> Any:
-        return self.empty(like, like.shape, like.dtype.name)
+        return self.empty_as(like, like.shape)
 
 
 def _classify(array_type: type) -> Producer | None:

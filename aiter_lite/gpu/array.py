@@ -278,9 +278,7 @@ class _Producer(Producer):
         return current_stream(device).handle
 
     def borrow(self, array: DeviceArray, device: Device, wait_on: int | None) -> Borrowed:
-        tensor = Tensor.from_buffer_copy(array._layout.tensor)  # its shape and strides still belong to the layout
-        tensor.data = array.pointer
-        return Borrowed(ctypes.addressof(tensor), WRITABLE, (tensor, array))
+        return array._layout.tensor.lent_at(array.pointer, array)
 
     def launching(self, array: DeviceArray, stream: int) -> None:
         use(array._memory, stream)
@@ -290,6 +288,9 @@ class _Producer(Producer):
 
     def empty(self, like: DeviceArray, shape: Shape, dtype: str) -> DeviceArray:
         return _allocate(_layout(like.device, dtypes.numpy_dtype(dtype), tuple(shape)))
+
+    def empty_as(self, like: DeviceArray, shape: Shape) -> DeviceArray:
+        return _allocate(_layout(like._layout.device, like._layout.dtype, shape))
 
     def empty_like(self, like: DeviceArray) -> DeviceArray:
         layout = like._layout
@@ -304,6 +305,17 @@ def empty(shape: int | Iterable[int], dtype: DTypeLike, device: object) -> Any:
     if (where := Device.parse(device)) == CPU:
         return np.empty(_integers(shape), dtype)
     return _allocate(_layout(where, np.dtype(dtype), _integers(shape)))
+
+
+def zero_bytes(shape: Shape, device: object) -> Any:
+    """Complete when this returns. The CPU's pages are cleared as they are first touched."""
+    if Device.parse(device) == CPU:
+        return np.zeros(shape, np.uint8)
+    array: DeviceArray = empty(shape, np.uint8, device)
+    refuse_in_capture("Making a cache")
+    driver(array.device).clear(array.pointer, array.nbytes, (stream := array._stream()).handle)
+    stream.synchronize()
+    return array
 
 
 def to_device(array: DeviceArray | ArrayLike, device: object) -> Any:

@@ -59,6 +59,9 @@ class Driver:
         """Either address may be the host's."""
         raise NotImplementedError
 
+    def clear(self, to: int, nbytes: int, stream: int) -> None:
+        self("MemsetD8Async", to, 0, nbytes, stream)
+
     def copy_rows(self, to: Rows, source: Rows, width: int, height: int, stream: int) -> None:
         """Within the device. `width` is in bytes."""
         raise NotImplementedError
@@ -79,6 +82,7 @@ class _Hip(Driver):
     renamed: ClassVar = {
         "MemAlloc": "Malloc",
         "MemFree": "Free",
+        "MemsetD8Async": "MemsetAsync",
         "CtxSynchronize": "DeviceSynchronize",
         "StreamCreate": "StreamCreateWithFlags",
         "EventCreate": "EventCreateWithFlags",

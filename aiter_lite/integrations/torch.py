@@ -103,7 +103,7 @@ def empty(like: Any, shape: Sequence[int] | None, dtype: str) -> Any:
     """Op.empty, as torch traces it."""
     if isinstance(like, np.ndarray):
         return empty(torch.from_numpy(like), shape, dtype).numpy()
-    return like.new_empty(like.shape) if shape is None else like.new_empty(shape, dtype=getattr(torch, dtype))
+    return like.new_empty(like.shape if shape is None else shape, dtype=getattr(torch, dtype) if dtype else None)
 
 
 def _let_inductor_pass_e8m0() -> None:

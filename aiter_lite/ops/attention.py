@@ -132,9 +132,8 @@ def paged_attention(
     if not isinstance(cache, PagedKVCache):
         raise TypeError(f"paged_attention: cache must be a PagedKVCache, got {type(cache).__name__}")
     leading = shape_of("paged_attention", "query", query)[:2]
-    rows = math.prod(leading)
     if workspace is None:
-        size = workspace_bytes(rows, cache.head_size)
+        size = workspace_bytes(math.prod(leading), cache.head_size)
         workspace = _attention.scratch(query, "query", stream, size)
     result = _attention.empty(query, "query", stream) if out is None else out
     lse = _attention.empty(query, "query", stream, leading, "float32") if return_lse else None

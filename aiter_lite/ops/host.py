@@ -1,7 +1,6 @@
 """Allocating and copying the arrays of any library, for preparing weights. They wait for the device."""
 
 import ctypes
-import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -19,21 +18,33 @@ from .arguments import IN, OUT, Kind, blame, convert, producer_for
 Host = np.ndarray[Any, Any]
 
 
-def _settled(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, object]:
-    """Its description, once its stream is idle, and what keeps that valid."""
+def _borrowed(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, int, object]:
+    """Its description, its stream, and what keeps the first valid."""
     stream, (borrowed,) = convert(owner, {name: kind}, None, [array])
     with blame(owner, name):
-        at = view(borrowed)
+        return view(borrowed), stream, borrowed
+
+
+def _settled(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, object]:
+    """Likewise, once its stream is idle."""
+    at, stream, borrowed = _borrowed(owner, name, kind, array)
     if at.device != CPU:
         queries.synchronize(at.device, stream)
     return at, borrowed
 
 
-def _copy(device: Device, to: int, source: int, size: int) -> None:
-    if device == CPU:
-        ctypes.memmove(to, source, size)
-    elif size:
-        queries.copy(device, to, source, size)
+def _copy(device: Device, *copies: tuple[int, int, int]) -> None:
+    """Each is where to, where from and its bytes."""
+    if device != CPU:
+        queries.copy(device, (copy for copy in copies if copy[2]))
+    elif len(copies) > 1 and sum(size for _, _, size in copies) > 1 << 24:  # the time goes on page faults
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            list(threads.map(ctypes.memmove, *zip(*copies, strict=True)))
+    else:
+        for copy in copies:
+            ctypes.memmove(*copy)
 
 
 def _detached(array: Any) -> Any:
@@ -42,9 +53,7 @@ def _detached(array: Any) -> Any:
 
 def described(owner: str, name: str, array: Any) -> tuple[Any, View]:
     """The array without any gradient, and what it is."""
-    _, (borrowed,) = convert(owner, {name: IN}, None, [array := _detached(array)])
-    with blame(owner, name):
-        return array, view(borrowed)
+    return (array := _detached(array)), _borrowed(owner, name, IN, array)[0]
 
 
 def to_host(owner: str, name: str, array: Any) -> Host:
@@ -57,7 +66,7 @@ def to_host(owner: str, name: str, array: Any) -> Host:
     reaches = [(length - 1) * stride for length, stride in zip(at.shape, at.strides, strict=True)]
     before = -sum(min(reach, 0) for reach in reaches)
     span = np.empty(sum(map(abs, reaches)) + at.itemsize, np.uint8)
-    _copy(at.device, span.ctypes.data, at.pointer - before, span.size)
+    _copy(at.device, (span.ctypes.data, at.pointer - before, span.size))
     return np.ndarray(at.shape, dtypes.numpy_dtype(at.dtype), span, before, at.strides)
 
 
@@ -76,7 +85,7 @@ def allocate(owner: str, like: Any, shape: Shape, dtype: str, values: Host | Non
     """An output of the library and device of `like`, as from Op.empty. Any `values` are contiguous."""
     made, at = _allocated(owner, like, shape, dtype)
     if values is not None:
-        _copy(at.device, at.pointer, values.ctypes.data, values.nbytes)
+        _copy(at.device, (at.pointer, values.ctypes.data, values.nbytes))
     return made
 
 
@@ -90,23 +99,19 @@ def from_host(owner: str, values: Host, like: Any) -> Any:
 
 def joined(owner: str, name: str, arrays: Sequence[Any], shape: Shape) -> Any:
     """A new array like the first, with the elements of all in a row. They have one dtype, and fill it."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    sources = [_settled(owner, name, IN, _detached(array)) for array in arrays]
+    sources = [_borrowed(owner, name, IN, _detached(array)) for array in arrays]
+    for device, stream in {(at.device, stream) for at, stream, _ in sources if at.device != CPU}:
+        queries.synchronize(device, stream)
     made, to = _allocated(owner, arrays[0], shape, sources[0][0].dtype)
-    sizes = [math.prod(at.shape) * at.itemsize for at, _ in sources]
-    if sum(sizes) != math.prod(shape) * to.itemsize or any(at.dtype != to.dtype for at, _ in sources):
+    copies, kept, end = [], [], to.pointer
+    for array, (at, _, _) in zip(arrays, sources, strict=True):
+        source, size = at.pointer, math.prod(at.shape) * at.itemsize
+        if at.device != to.device or at.strides != compact(at.shape, at.itemsize):
+            kept.append(np.ascontiguousarray(to_host(owner, name, array)))
+            source = kept[-1].ctypes.data
+        copies.append((end, source, size))
+        end += size
+    if end - to.pointer != math.prod(shape) * to.itemsize or any(at.dtype != to.dtype for at, _, _ in sources):
         raise ValueError(f"{owner}: the arrays of {name} must have one dtype, and fill the shape {shape}")
-
-    def copy(array: Any, source: tuple[View, object], size: int, start: int) -> None:
-        at = source[0]
-        if at.device == to.device and at.strides == compact(at.shape, at.itemsize):
-            _copy(to.device, to.pointer + start, at.pointer, size)
-        else:
-            values = np.ascontiguousarray(to_host(owner, name, array))
-            _copy(to.device, to.pointer + start, values.ctypes.data, size)
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        each = threads.map if to.device == CPU and sum(sizes) > 1 << 24 else map  # the time goes on page faults
-        list(each(copy, arrays, sources, sizes, itertools.accumulate([0, *sizes])))
+    _copy(to.device, *copies)
     return finished(made)

@@ -138,21 +138,14 @@ class PagedKVCache:
         v_scale: Any = None,
     ) -> None:
         """It starts with zeros. `k_scale` and `v_scale` are for fp8, as in `wrap`."""
-        from ..gpu import empty
+        from ..gpu.array import zero_bytes
 
         blocks, slots, heads, size = map(operator.index, (num_blocks, block_size, num_kv_heads, head_size))
         group, form = _check_sizes(format, blocks, slots, heads, size, group_size), _format(format)
         if not form.is_fp8 and (k_scale is not None or v_scale is not None):
             raise ValueError(f"{_OWNER}: k_scale and v_scale must be None for {format}, which keeps its own")
         block_bytes = form.planes(slots, heads, size, group)[1]
-        if device == "cpu":  # whose pages are zeroed as they are first touched
-            self.memory = np.zeros((blocks, block_bytes), np.uint8)
-        else:
-            self.memory, filled = empty((blocks, block_bytes), np.uint8, device), 1
-            self.memory[:1] = np.zeros((1, block_bytes), np.uint8)
-            while filled < blocks:
-                self.memory[filled : 2 * filled] = self.memory[: min(filled, blocks - filled)]
-                filled *= 2
+        self.memory = zero_bytes((blocks, block_bytes), device)
         key, value, *scales = views_of(self.memory, format, slots, heads, size, group)
         self._hold(format, key, value, *(scales or (k_scale, v_scale)))
 

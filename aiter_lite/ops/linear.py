@@ -141,38 +141,36 @@ _wv_split_k = Op("wvSplitK", plan, **PARAMETERS, cu_count=INT)
 _RESULT_DTYPES = (*DTYPES, "float32")
 
 
-def _new_workspace(op: Op, x: Any, data: Any, silu: bool, ordered: bool, stream: Any) -> Any:
-    """None if the call has no use for one."""
-    shape = shape_of(op.name, "x", x)
-    tokens = math.prod(shape[:-1])
-    if not shape or (capture.is_fixed(tokens) and tokens <= FEW_TOKENS and not silu and not ordered):
-        return None
-    size = workspace_bytes(
-        tokens, math.prod(shape_of(op.name, "weight", data)[:1]), shape[-1] // (1 + silu), silu or ordered
-    )
-    return op.scratch(x, "x", stream, size)
-
-
-def _new_out(op: Op, x: Any, data: Any, bias: Any, dtype: str | None, stream: Any) -> Any:
+def _result_dtype(x: Any, bias: Any, asked: str | None) -> str:
     """Whatever is wrong with the arguments is left for the planner to say."""
-    shape = (*shape_of(op.name, "x", x)[:-1], *shape_of(op.name, "weight", data)[:1])
-    own = dtype_name(getattr(x, "dtype", ""))
-    if own not in _RESULT_DTYPES:
-        own = "float16" if dtype_name(getattr(bias, "dtype", "")) == "float16" else "bfloat16"
-    return op.empty(x, "x", stream, shape, dtype if dtype in _RESULT_DTYPES else own)
+    if asked in _RESULT_DTYPES:
+        return asked
+    if (own := dtype_name(getattr(x, "dtype", ""))) in _RESULT_DTYPES:
+        return own
+    return "float16" if dtype_name(getattr(bias, "dtype", "")) == "float16" else "bfloat16"
 
 
-def _linear_exl3(
-    x: Any, weight: Exl3Weight, bias: Any, options: tuple[Any, ...], out: Any, workspace: Any, stream: Any
-) -> Any:
-    op = exl3.linear_op
-    result = _new_out(op, x, weight, bias, options[0], stream) if out is None else out
+def _allocated(
+    op: Op, x: Any, weight: Any, dtype: str, prepares: int, out: Any, workspace: Any, stream: Any
+) -> tuple[Any, Any]:
+    """The output, and the workspace if the call has a use for one. It `prepares` 0, 1 or 2 columns for each of K."""
+    try:
+        *leading, k = x.shape
+        outputs = weight.shape[0]
+    except (AttributeError, IndexError, TypeError, ValueError):
+        shape_of(op.name, "x", x), shape_of(op.name, "weight", weight)
+        leading, k, outputs = [], 0, 0  # the planner refuses an array with no axis
+    if out is None:
+        out = op.empty(x, "x", stream, (*leading, outputs), dtype)
     if workspace is None:
-        size = weight.workspace_bytes(math.prod(shape_of(op.name, "x", x)[:-1]))
-        workspace = op.scratch(x, "x", stream, size)
-    layer = weight.trellis, weight.suh, weight.svh, weight.bias, weight.codebook, *weight.shape
-    op.call(stream, result, x, *layer, bias, *options, workspace)
-    return finished(result)
+        tokens = math.prod(leading)
+        if op is exl3.linear_op:
+            workspace = op.scratch(x, "x", stream, weight.workspace_bytes(tokens))
+        elif prepares or not capture.is_fixed(tokens) or tokens > FEW_TOKENS:
+            workspace = op.scratch(
+                x, "x", stream, workspace_bytes(tokens, outputs, k // max(prepares, 1), prepares > 0)
+            )
+    return out, workspace
 
 
 def linear(
@@ -195,24 +193,28 @@ def linear(
     `x_scale`. With input_activation="silu", a row of x is a gate half and an up half, and stands for silu(gate) * up.
     path="portable" keeps an Exl3Weight off the matrix instructions.
     """
-    dtype = None if out_dtype is None else dtype_name(out_dtype)
+    asked = None if out_dtype is None else dtype_name(out_dtype)
+    dtype = "" if asked is None and x_scale is None else _result_dtype(x, bias, asked)
     if isinstance(weight, Exl3Weight):
         if x_scale is not None:
             raise ValueError("linear: x_scale must be None for an Exl3Weight, which takes no fp8 x")
-        return _linear_exl3(x, weight, bias, (dtype, input_activation, out_gate, path), out, workspace, stream)
+        out, workspace = _allocated(exl3.linear_op, x, weight, dtype, 0, out, workspace, stream)
+        layer = weight.trellis, weight.suh, weight.svh, weight.bias, weight.codebook, *weight.shape
+        exl3.linear_op.call(stream, out, x, *layer, bias, asked, input_activation, out_gate, path, workspace)
+        return finished(out)
     if path is not None:
         raise ValueError(f"linear: path must be None unless the weight is an Exl3Weight, got {path!r}")
-    parts = parts_of(weight)
-    result = _new_out(_linear, x, parts[0], bias, dtype, stream) if out is None else out
-    if workspace is None:
-        workspace = _new_workspace(_linear, x, parts[0], input_activation is not None, parts[2] is not None, stream)
-    _linear.call(stream, result, x, *parts, bias, x_scale, dtype, input_activation, out_gate, workspace)
-    return finished(result)
+    data, scale, order, k, group = parts_of(weight)
+    prepares = 2 if input_activation is not None else 0 if order is None else 1
+    out, workspace = _allocated(_linear, x, weight, dtype, prepares, out, workspace, stream)
+    _linear.call(
+        stream, out, x, data, scale, order, k, group, bias, x_scale, asked, input_activation, out_gate, workspace
+    )
+    return finished(out)
 
 
 def wvSplitK(weight: Any, x: Any, cu_count: int, bias: Any = None, *, out: Any = None, stream: Any = None) -> Any:
     """`linear` under the name and argument order of vLLM. `cu_count` has no effect: the launch rows size the grid."""
-    result = _new_out(_wv_split_k, x, weight, bias, None, stream) if out is None else out
-    workspace = _new_workspace(_wv_split_k, x, weight, False, False, stream)
+    result, workspace = _allocated(_wv_split_k, x, weight, "", 0, out, None, stream)
     _wv_split_k.call(stream, result, x, weight, None, None, 0, 0, bias, None, None, None, None, workspace, cu_count)
     return finished(result)

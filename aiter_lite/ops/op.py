@@ -71,7 +71,9 @@ class Op:
         try:
             producer = producer_of(type(like)) or _other_producer(like)
             if stream is None:
-                return producer.empty_like(like) if shape is None else producer.empty(like, shape, dtype)
+                if shape is None:
+                    return producer.empty_like(like)
+                return producer.empty(like, shape, dtype) if dtype else producer.empty_as(like, shape)
         except COMPLAINTS as error:
             raise self._allocation_error(name, error) from error
         with self._allocating_for(like, name, stream):

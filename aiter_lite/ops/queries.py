@@ -1,7 +1,7 @@
 """The few questions that a call must ask of the GPU runtime about other libraries' pointers and streams."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 from ..arrays.device import Device
@@ -41,12 +41,13 @@ def synchronize(device: Device, stream: int) -> None:
         _call(device, "StreamSynchronize", c_void_p(stream))
 
 
-def copy(device: Device, to: int, source: int, size: int) -> None:
-    """Either address may be the host's. It is complete when this returns."""
+def copy(device: Device, copies: Iterable[tuple[int, int, int]]) -> None:
+    """Each is where to, where from and its bytes. Either address may be the host's. They are done when this returns."""
     by_address = [4] * (device.kind == "hip")  # hipMemcpyDefault
     with _entered(device):
-        _call(device, "Memcpy", c_void_p(to), c_void_p(source), c_size_t(size), *by_address)
-    synchronize(device, 0)
+        for to, source, size in copies:
+            _call(device, "Memcpy", c_void_p(to), c_void_p(source), c_size_t(size), *by_address)
+        _call(device, "StreamSynchronize", None)
 
 
 def is_capturing(device: Device, stream: int) -> bool:

@@ -202,6 +202,10 @@ SAME(GraphLaunch)(Graph* graph, Stream* stream) {
   });
 }
 
+API(cuMemsetD8Async, hipMemsetAsync)(char* to, unsigned char value, size_t size, Stream* stream) {
+  return queue(stream, [=] { memset(to, value, size); });
+}
+
 SAME(ModuleLoadData)(void** module, void* image) { return *module = image, kOk; }
 SAME(ModuleGetFunction)(void** function, void* module, const char*) { return *function = module, kOk; }
 SAME(ThreadExchangeStreamCaptureMode)(int*) { return kOk; }

@@ -107,8 +107,9 @@ AL_DEVICE void run(const Params& p) {
   }
   for (int r = 0; r < work.rows; ++r) {
     const float divisor = al::vector_reduce(al::Sum{}, rows[r].divisors);
-    for (int v = 0; v < kVectors; ++v)
-      finish(p, work, r, v * N, Partial<N>{rows[r].sums[v], rows[r].exponent, divisor});
+    finish(p, work, r, true, rows[r].exponent, divisor, [&](auto take) AL_INLINE {
+      for (int v = 0; v < kVectors; ++v) take(v * N, rows[r].sums[v]);
+    });
   }
 }
 

@@ -94,7 +94,8 @@ AL_DEVICE void leave(const Params& given, const W::BlockWork& work, const W& wav
           const float* from = shared.out[group * turns * E::kParts + part][inside];
           total.add({al::widen(al::load<4>(from + channel)), from[kPassChannels], from[kPassChannels + 1]});
         }
-        finish(al::reread(given), work, r, W::first_channel() + piece * kPassChannels + channel, total);
+        const int first = W::first_channel() + piece * kPassChannels + channel;
+        finish(al::reread(given), work, r, first == 0, total.exponent, total.divisor, total.at(first));
       }
     }
 }

@@ -70,6 +70,14 @@ bool is_plain(const Cache& cache) {
   return true;
 }
 
+Kind kind_for(const Params& p) {
+  if (al::kGpu && !is_plain(p.cache)) return kStrided;
+  if (i64(p.tokens) * p.group <= i64(p.batch) * 2 * wave_rows(kNarrow)) return kNarrow;
+  const auto& q = p.query;
+  const bool in_vectors = q.channel == 1 && (q.token | q.head) % 8 == 0 && reinterpret_cast<al::u64>(q.data) % 16 == 0;
+  return kHasWarpgroups && in_vectors && p.scale > 1e-20f ? kWarpgroups : kHasWide ? kWide : kNarrow;
+}
+
 }  // namespace
 
 al_status al_cache_write(void* keys, void* values, void* key_scales, void* value_scales, const int64_t* layout,
@@ -122,12 +130,10 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   p.scale = scale, p.softcap = softcap < 1e30f ? softcap : 0, p.partials = static_cast<float*>(workspace);
 
   const i64 rows = tokens * p.group;
-  const Kind kind = al::kGpu && !is_plain(p.cache)                      ? kStrided
-                    : kHasWide && rows > batch * 2 * wave_rows(kNarrow) ? kWide
-                                                                        : kNarrow;
-  const int block_rows = row_sets(kind) * wave_rows(kind);
-  const i64 least_items = al::max(batch * al::ceil_div(p.group, block_rows), al::ceil_div(rows, block_rows));
-  p.items = query_start ? rows / block_rows + batch + 2 : least_items;
+  const Kind kind = kind_for(p);
+  const int most_rows = block_rows(kind);
+  const i64 least_items = al::max(batch * al::ceil_div(p.group, most_rows), al::ceil_div(rows, most_rows));
+  p.items = query_start ? rows / most_rows + batch + 2 : least_items;
   int units;
   if (const al_status status = al::compute_units(&units)) return status;
   const i64 room =
@@ -135,13 +141,21 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   const int places = units * resident(kind),
             usual_splits = choose_splits(p, least_items * p.cache.heads, places, room / tokens);
   p.splits = usual_splits, p.owners = tokens;
-  add_spares(p, block_rows, places, room);
+  add_spares(p, most_rows, places, room);
 
-  al::Grid grid{(i64(p.items) * p.splits + p.spares) * p.cache.heads, kWaves * al::kWave, slices(kind)};
+  // A block that takes several works loads for the next while it ends the last, but enough must be left to even out.
+  const i64 works = (i64(p.items) * p.splits + p.spares) * p.cache.heads;
+  p.block_works = 1;
+  while (kind == kWarpgroups && p.cache.heads % (2 * p.block_works) == 0 && p.block_works < kMostBlockWorks &&
+         least_items * p.cache.heads >= 6 * i64(places) * p.block_works) {
+    p.block_works *= 2;
+  }
+  al::Grid grid{works / p.block_works, block_threads(kind), slices(kind)};
   grid.early_start = true, grid.bytes = al::min(double(tokens) * heads * al::min(p.longest, p.window) * D, 1e18);
   al::Kernel<Params>* kernel = &attention_narrow;
   if constexpr (al::kGpu) kernel = kind == kStrided ? &attention_strided : kernel;
   if constexpr (kHasWide) kernel = kind == kWide ? &attention_wide : kernel;
+  if constexpr (kHasWarpgroups) kernel = kind == kWarpgroups ? &attention_warpgroups : kernel;
   const al_status status = al::launch(*kernel, grid, stream, p);
   return status || p.splits + p.spares == 1 ? status : merge(p, usual_splits, units, stream);
 }

@@ -37,6 +37,6 @@ AL_KERNEL(attention_merge, p) {
   for (int channel = first; merges && part == 0 && channel < D; channel += kStep) {
     auto total = Partial<N>::none();
     for (u32 i = 0; i < parts; ++i) total.add(Partial<N>::load(totals[i], channel));
-    write_result(p, token, head, channel, total);
+    write_result(p, token, head, channel == 0, total.exponent, total.divisor, total.at(channel));
   }
 }

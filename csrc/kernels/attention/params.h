@@ -101,6 +101,7 @@ struct Params {
   u32 items, splits;  // each item has so many
   u32 spares;         // further splits, for long sequences
   u32 owners;         // of partial results: the tokens, or if only spares split them, the sequences from number -1 on
+  u32 block_works;    // that a block takes in a row. It divides the KV heads
   al::Divisor by_group;
   float* partials;  // [owners * splits + spares, heads, kPartial]
 };
@@ -123,7 +124,8 @@ constexpr int kMergeThreads = al::block_size(256), kMergeLanes = al::kGpu ? D / 
 // The matrix tile serves where a lane's sums are its own part of the next operand.
 constexpr bool kHasMatrix = al::kHasMatrix && al::kGfx != 11;
 
-enum Kind { kNarrow, kWide, kStrided };  // of kernel: for a few rows, for many, and for any layout
+// Of kernel: for a few rows, for many, for any layout, and in place of the second on Hopper.
+enum Kind { kNarrow, kWide, kStrided, kWarpgroups };
 
 constexpr int kTileTokens = 32, kWaves = al::kGpu ? 4 : 1;
 #if AL_SM == 90
@@ -133,7 +135,8 @@ constexpr int kLdsBytes = 48 << 10;
 #else
 constexpr int kLdsBytes = 64 << 10;
 #endif
-constexpr bool kMuchLds = kLdsBytes > 64 << 10, kHasWide = kHasMatrix && (D <= 128 || kMuchLds);
+constexpr bool kMuchLds = kLdsBytes > 64 << 10, kHasWarpgroups = kMuchLds && kFormat == kDense;
+constexpr bool kHasWide = kHasMatrix && (D <= 128 || kMuchLds) && !kHasWarpgroups;
 
 // Whether each wave has room in LDS for a tile of its own, and can fill it in the background.
 constexpr bool owns_stages(Kind kind) { return kind == kNarrow && kMuchLds && kAlignment >= 4; }
@@ -142,7 +145,7 @@ constexpr bool owns_stages(Kind kind) { return kind == kNarrow && kMuchLds && kA
 constexpr int row_sets(Kind kind) { return owns_stages(kind) ? 2 : kWaves; }
 
 // Blocks that a compute unit runs at once.
-constexpr int resident(Kind kind) { return !al::kGpu || (owns_stages(kind) && D > 128) ? 1 : 2; }
+constexpr int resident(Kind kind) { return !al::kGpu || kind == kWarpgroups || (owns_stages(kind) && D > 128) ? 1 : 2; }
 
 // Where registers are too few for the sums of all channels, two blocks take half of the values each.
 constexpr int slices(Kind kind) {
@@ -154,6 +157,11 @@ constexpr int wave_rows(Kind kind) {
   return kind == kStrided ? 1 : kHasMatrix ? 16 : D <= 128 ? 4 : 2;
 }
 
+constexpr int kMostBlockWorks = 8;
+
+constexpr int block_rows(Kind kind) { return kind == kWarpgroups ? 128 : row_sets(kind) * wave_rows(kind); }
+constexpr int block_threads(Kind kind) { return (kind == kWarpgroups ? 12 : kWaves) * al::kWave; }
+
 }  // namespace attention
 
 AL_DECLARE_KERNEL(attention_write, attention::TransferParams<const attention::T>, attention::kTransferThreads);
@@ -162,3 +170,4 @@ AL_DECLARE_KERNEL(attention_merge, attention::Params, attention::kMergeThreads);
 AL_DECLARE_KERNEL(attention_narrow, attention::Params, attention::kWaves* al::kWave);
 AL_DECLARE_KERNEL(attention_wide, attention::Params, attention::kWaves* al::kWave);
 AL_DECLARE_KERNEL(attention_strided, attention::Params, attention::kWaves* al::kWave);
+AL_DECLARE_KERNEL(attention_warpgroups, attention::Params, attention::block_threads(attention::kWarpgroups));

@@ -17,7 +17,7 @@ class Wave {
   using E = al::Pick<kHasMatrix && K != kStrided,
                      MatrixEngine<al::max(kRows, 16), kChannels, K == kWide || (owns_stages(K) && kFormat != kInt8)>,
                      DotEngine<kRows>>;
-  using BlockWork = Work<row_sets(K) * kRows>;
+  using BlockWork = Work<block_rows(K)>;
   static constexpr int kKeyWidth = E::kKeyWidth, kKeyRuns = D / E::kKeyLanes / kKeyWidth;
   static constexpr int kValueWidth = E::kValueWidth, kValueRuns = kChannels / E::kValueLanes / kValueWidth;
   static constexpr int kRunPairs = kKeyWidth / 2, kSumsAtOnce = al::min(kValueWidth, 4);
@@ -155,8 +155,7 @@ class Wave {
   using KeyRun = Run<kKeyWidth>;
   using ValueRun = Run<kValueWidth>;
 
-  // Probabilities are raised by this much, so that small ones stay normal numbers in fp16.
-  static constexpr float kBoostLog2 = al::kSame<Half, al::f16> ? 14 : 0, kBoost = 1 << int(kBoostLog2);
+  static constexpr float kBoostLog2 = attention::kBoostLog2<Half>, kBoost = 1 << attention::kBoostLog2<Half>;
 
   // A row's exponent may lie this far below its largest score, which makes rescaling rare.
   static constexpr float kLag = 1.9f;

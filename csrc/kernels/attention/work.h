@@ -9,21 +9,25 @@ namespace attention {
 
 constexpr float kLog2E = 1.44269504f, kNoExponent = -1e30f, kMasked = -__builtin_inff();
 
+// A GPU raises probabilities by this much, so that small ones stay normal numbers in fp16.
+template <class Half>
+constexpr int kBoostLog2 = al::kSame<Half, al::f16> ? 14 : 0;
+
 // The positions that some rows see, and the tiles of them that a split takes.
 struct Range {
   int low, high, begin, end;
 };
 
 // Items are numbered so that sequence s starts at first_token(s) * group / BlockRows + s + 1. The spares follow them.
-template <int BlockRows>
+template <int BlockRows, int TileTokens = kTileTokens>
 class Work {
  public:
   Work() = default;
 
-  AL_DEVICE explicit Work(const Params& p) : rows(0), share{}, sequence_(0), first_row_(0) {
-    const u32 rest = p.cache.by_heads.divide(al::block_x()), spare = rest - p.items * p.splits;
+  AL_DEVICE explicit Work(const Params& p, u32 number = al::block_x()) : rows(0), share{}, sequence_(0), first_row_(0) {
+    const u32 rest = p.cache.by_heads.divide(number), spare = rest - p.items * p.splits;
     const bool is_spare = rest >= p.items * p.splits;
-    head = al::block_x() - rest * p.cache.heads, split = rest % p.splits;
+    head = number - rest * p.cache.heads, split = rest % p.splits;
     if (!is_spare) find_item(p, p.items - 1 - rest / p.splits);  // the longest first
     if (al::kGpu && p.spares) {
       const Dealer dealer(p);
@@ -53,10 +57,10 @@ class Work {
 
   AL_DEVICE Range range(const Params& p, int first, int last) const {
     const int low = al::max(position(p, first) - p.window + 1, 0), high = position(p, last), origin = low & -16;
-    const u32 tiles = high < 0 ? 0 : (high - origin) / kTileTokens + 1, splits = p.splits + share.count,
+    const u32 tiles = high < 0 ? 0 : (high - origin) / TileTokens + 1, splits = p.splits + share.count,
               each = (tiles + splits - 1) / splits;
-    return {low, high, int(origin + split * each * kTileTokens),
-            int(origin + al::min((split + 1) * each, tiles) * kTileTokens)};
+    return {low, high, int(origin + split * each * TileTokens),
+            int(origin + al::min((split + 1) * each, tiles) * TileTokens)};
   }
 
   AL_DEVICE u32 entry(const Params& p, u32 number) const {
@@ -119,6 +123,11 @@ struct Partial {
     sums = sums * own + other.sums * its, divisor = divisor * own + other.divisor * its, exponent = larger;
   }
 
+  // As the pieces of a row: see write_result.
+  AL_DEVICE auto at(int channel) const {
+    return [this, channel](auto take) AL_INLINE { take(channel, sums); };
+  }
+
   // From kPartial floats.
   static AL_DEVICE Partial load(const float* row, int channel) {
     return {al::widen(al::load<N>(row + channel)), row[D], row[D + 1]};
@@ -132,13 +141,18 @@ struct Partial {
 
 AL_DEVICE i64 row_number(const Params& p, int token, int head) { return i64(token) * (p.cache.heads * p.group) + head; }
 
-// A row that sees nothing gives zeros.
-template <int N>
-AL_DEVICE void write_result(const Params& p, int token, int head, int channel, const Partial<N>& result) {
-  const auto values = result.sums * (result.divisor == 0 ? 0.0f : al::reciprocal(result.divisor));
-  al::store_any(p.out.at(token, head, channel), p.out.channel, N, al::narrow<T>(values));
-  if (p.lse && channel == 0)
-    p.lse[row_number(p, token, head)] = (result.exponent + al::log2(result.divisor)) * (1 / kLog2E);
+// pieces(take) calls take(channel, sums) for this lane's part of a row. One lane `leads`. A row that sees nothing gives
+// zeros.
+template <class Pieces>
+AL_DEVICE void write_result(const Params& p, int token, int head, bool leads, float exponent, float divisor,
+                            Pieces pieces) {
+  const float factor = divisor == 0 ? 0.0f : al::reciprocal(divisor);
+  T* const row = p.out.at(token, head, 0);
+  pieces([&](int channel, auto sums) AL_INLINE {
+    al::store_any(row + channel * p.out.channel, p.out.channel, al::kLength<decltype(sums)>,
+                  al::narrow<T>(sums * factor));
+  });
+  if (p.lse && leads) p.lse[row_number(p, token, head)] = (exponent + al::log2(divisor)) * (1 / kLog2E);
 }
 
 AL_DEVICE float* partial_at(const Params& p, int owner, int head, u32 split, Share share) {
@@ -151,12 +165,16 @@ AL_DEVICE Share& share_at(const Params& p, int owner, int head) {
 }
 
 // A row that is not split skips the merge.
-template <int BlockRows, int N>
-AL_DEVICE void finish(const Params& p, const Work<BlockRows>& work, int r, int channel, const Partial<N>& result) {
+template <class BlockWork, class Pieces>
+AL_DEVICE void finish(const Params& p, const BlockWork& work, int r, bool leads, float exponent, float divisor,
+                      Pieces pieces) {
   const int owner = work.owner(p, r), head = work.query_head(p, r);
-  if (p.spares && work.split == 0 && channel == 0) share_at(p, owner, head) = work.share;
-  if (p.splits + work.share.count == 1) return write_result(p, work.token(p, r), head, channel, result);
-  result.store(partial_at(p, owner, head, work.split, work.share), channel);
+  if (p.spares && work.split == 0 && leads) share_at(p, owner, head) = work.share;
+  if (p.splits + work.share.count == 1)
+    return write_result(p, work.token(p, r), head, leads, exponent, divisor, pieces);
+  float* const row = partial_at(p, owner, head, work.split, work.share);
+  pieces([&](int channel, auto sums) AL_INLINE { al::store(row + channel, al::narrow<float>(sums)); });
+  if (leads) row[D] = exponent, row[D + 1] = divisor;
 }
 
 }  // namespace attention

@@ -54,14 +54,7 @@ struct alignas(1024) Shared {
   Barrier full[kStages], empty[kStages];
 };
 
-// A place in the ring of stages.
-struct Turn {
-  u32 slot = 0, parity = 0;
-
-  AL_DEVICE void advance() {
-    if (++slot == kStages) slot = 0, parity ^= 1;
-  }
-};
+using Turn = al::hopper::Turn<kStages>;
 
 // Shared memory has little time for loads beside wgmma's, and a lane would need the scale of every fourth token. So
 // where the weight's rows share theirs, a square tile swaps the operands: x is A, and a lane reads its two tokens'
@@ -149,7 +142,7 @@ AL_DEVICE void load_scales(const Params& p, Shared& shared) {
           if (t < kTokens) copy_word(to.tokens + t, from + piece.token(t) * i32(p.x.scale_row));
         }
       }
-      shared.full[slot].arrive_after_words();
+      shared.full[slot].arrive_after_copies();
     });
   }
   al::wait_for_copies<0>();

@@ -44,8 +44,8 @@ struct Barrier {
                  : "memory");
   }
 
-  // Once this thread's calls of copy_word have landed.
-  AL_DEVICE void arrive_after_words() {
+  // Once this thread's calls of copy_word and copy_to_shared have landed.
+  AL_DEVICE void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
@@ -59,10 +59,20 @@ struct Barrier {
   }
 };
 
+// A place in a ring of buffers, and the lowest bit of the number of its lap.
+template <int Slots>
+struct Turn {
+  u32 slot = 0, parity = 0;
+
+  AL_DEVICE void advance() {
+    if (++slot == Slots) slot = 0, parity ^= 1;
+  }
+};
+
 // After barriers are started, and before the barrier that lets others use them.
 AL_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// After stores to shared memory that the copy engine will read.
+// After stores to shared memory that the copy engine or wgmma will read.
 AL_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A barrier among some waves of the block. `number` is from 1 to 15.

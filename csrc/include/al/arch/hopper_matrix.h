@@ -70,44 +70,44 @@ struct Wide;
   asm volatile(AL_WGMMA(width, count, types, n0, n1, AL_DESCRIBE("a", n2), "a", tail) \
                : __VA_ARGS__                                                          \
                : "r"(int(add)), "r"(b), "r"(a), "n"(int(TransposedA)), "n"(int(TransposedB)))
-#define AL_FROM_REGISTERS(width, count, types, n0, n1, words, ...)             \
-  asm volatile(AL_WGMMA(width, count, types, n0, n1, "", "{" words "}", ", 0") \
-               : __VA_ARGS__                                                   \
-               : "r"(int(add)), "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+#define AL_FROM_REGISTERS(width, count, types, n0, n1, words, tail, ...)      \
+  asm volatile(AL_WGMMA(width, count, types, n0, n1, "", "{" words "}", tail) \
+               : __VA_ARGS__                                                  \
+               : "r"(int(add)), "r"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(int(TransposedB)))
 
-// n0 to n5 number the operands after the sums.
-#define AL_WIDTH(width, count, n0, n1, n2, n3, n4, n5, ...)                                                 \
-  template <>                                                                                               \
-  struct Wide<width> {                                                                                      \
-    template <class T, bool TransposedA = false, bool TransposedB = false>                                  \
-    static AL_DEVICE void multiply(float (&sums)[count], u32 a, u32 b, bool add) {                          \
-      if constexpr (kSame<T, u8>) {                                                                         \
-        AL_FROM_SHARED(width, count, "k32.f32.e4m3.e4m3", n0, n1, n2, "", __VA_ARGS__);                     \
-      } else if constexpr (kSame<T, f16>) {                                                                 \
-        AL_FROM_SHARED(width, count, "k16.f32.f16.f16", n0, n1, n2, ", %" #n3 ", %" #n4, __VA_ARGS__);      \
-      } else {                                                                                              \
-        AL_FROM_SHARED(width, count, "k16.f32.bf16.bf16", n0, n1, n2, ", %" #n3 ", %" #n4, __VA_ARGS__);    \
-      }                                                                                                     \
-    }                                                                                                       \
-    template <class T>                                                                                      \
-    static AL_DEVICE void multiply(float (&sums)[count], Vec<u32, 4> a, u32 b, bool add) {                  \
-      if constexpr (kSame<T, f16>) {                                                                        \
-        AL_FROM_REGISTERS(width, count, "k16.f32.f16.f16", n0, n1, "%" #n2 ", %" #n3 ", %" #n4 ", %" #n5,   \
-                          __VA_ARGS__);                                                                     \
-      } else {                                                                                              \
-        AL_FROM_REGISTERS(width, count, "k16.f32.bf16.bf16", n0, n1, "%" #n2 ", %" #n3 ", %" #n4 ", %" #n5, \
-                          __VA_ARGS__);                                                                     \
-      }                                                                                                     \
-    }                                                                                                       \
+// n0 to n6 number the operands after the sums.
+#define AL_WIDTH(width, count, n0, n1, n2, n3, n4, n5, n6, ...)                                                        \
+  template <>                                                                                                          \
+  struct Wide<width> {                                                                                                 \
+    template <class T, bool TransposedA = false, bool TransposedB = false>                                             \
+    static AL_DEVICE void multiply(float (&sums)[count], u32 a, u32 b, bool add) {                                     \
+      if constexpr (kSame<T, u8>) {                                                                                    \
+        AL_FROM_SHARED(width, count, "k32.f32.e4m3.e4m3", n0, n1, n2, "", __VA_ARGS__);                                \
+      } else if constexpr (kSame<T, f16>) {                                                                            \
+        AL_FROM_SHARED(width, count, "k16.f32.f16.f16", n0, n1, n2, ", %" #n3 ", %" #n4, __VA_ARGS__);                 \
+      } else {                                                                                                         \
+        AL_FROM_SHARED(width, count, "k16.f32.bf16.bf16", n0, n1, n2, ", %" #n3 ", %" #n4, __VA_ARGS__);               \
+      }                                                                                                                \
+    }                                                                                                                  \
+    template <class T, bool TransposedB = false>                                                                       \
+    static AL_DEVICE void multiply(float (&sums)[count], Vec<u32, 4> a, u32 b, bool add) {                             \
+      if constexpr (kSame<T, f16>) {                                                                                   \
+        AL_FROM_REGISTERS(width, count, "k16.f32.f16.f16", n0, n1, "%" #n2 ", %" #n3 ", %" #n4 ", %" #n5, ", %" #n6,   \
+                          __VA_ARGS__);                                                                                \
+      } else {                                                                                                         \
+        AL_FROM_REGISTERS(width, count, "k16.f32.bf16.bf16", n0, n1, "%" #n2 ", %" #n3 ", %" #n4 ", %" #n5, ", %" #n6, \
+                          __VA_ARGS__);                                                                                \
+      }                                                                                                                \
+    }                                                                                                                  \
   };
 
-AL_WIDTH(16, 8, 8, 9, 10, 11, 12, 13, AL_SUMS_8(0))
-AL_WIDTH(32, 16, 16, 17, 18, 19, 20, 21, AL_SUMS_16(0))
-AL_WIDTH(64, 32, 32, 33, 34, 35, 36, 37, AL_SUMS_32(0))
-AL_WIDTH(96, 48, 48, 49, 50, 51, 52, 53, AL_SUMS_32(0), AL_SUMS_16(32))
-AL_WIDTH(128, 64, 64, 65, 66, 67, 68, 69, AL_SUMS_64(0))
-AL_WIDTH(160, 80, 80, 81, 82, 83, 84, 85, AL_SUMS_64(0), AL_SUMS_16(64))
-AL_WIDTH(192, 96, 96, 97, 98, 99, 100, 101, AL_SUMS_64(0), AL_SUMS_32(64))
-AL_WIDTH(256, 128, 128, 129, 130, 131, 132, 133, AL_SUMS_64(0), AL_SUMS_64(64))
+AL_WIDTH(16, 8, 8, 9, 10, 11, 12, 13, 14, AL_SUMS_8(0))
+AL_WIDTH(32, 16, 16, 17, 18, 19, 20, 21, 22, AL_SUMS_16(0))
+AL_WIDTH(64, 32, 32, 33, 34, 35, 36, 37, 38, AL_SUMS_32(0))
+AL_WIDTH(96, 48, 48, 49, 50, 51, 52, 53, 54, AL_SUMS_32(0), AL_SUMS_16(32))
+AL_WIDTH(128, 64, 64, 65, 66, 67, 68, 69, 70, AL_SUMS_64(0))
+AL_WIDTH(160, 80, 80, 81, 82, 83, 84, 85, 86, AL_SUMS_64(0), AL_SUMS_16(64))
+AL_WIDTH(192, 96, 96, 97, 98, 99, 100, 101, 102, AL_SUMS_64(0), AL_SUMS_32(64))
+AL_WIDTH(256, 128, 128, 129, 130, 131, 132, 133, 134, AL_SUMS_64(0), AL_SUMS_64(64))
 
 }  // namespace al::hopper
