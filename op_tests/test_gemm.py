@@ -119,7 +119,7 @@ def test_fp8_activations_as_rmsnorm_writes_them(backend, dtype, rng, flavour, gr
         check(got, reference.linear(values, exact, sum_error=fp8_error(backend)))
 
 
-@pytest.mark.parametrize("kind", ["dense", "fp8-channel", "int4-128"])
+@pytest.mark.parametrize("kind", ["dense", "fp8-channel", "int4-128", "int4-64"])
 def test_tokens_do_not_touch_each_other_and_runs_agree(backend, dtype, rng, kind):
     weight, exact = make(rng, kind, 20, 1040, dtype)
     x = normal(rng, (22, 1040), dtype)
@@ -167,7 +167,7 @@ def check_every_tile(backend, dtype, rng, form, splits=(1, 0, 2)):
             k *= 2
         weight, exact = make(
             rng,
-            {"fp8": "fp8-block", "w8a8": "fp8-channel" if case == 2 else "fp8-block", "int4": "int4-128"}.get(
+            {"fp8": "fp8-block", "w8a8": "fp8-channel" if case == 2 else "fp8-block", "int4": "int4-32" if case == 4 else "int4-128"}.get(
                 form, "dense"
             ),
             outputs,

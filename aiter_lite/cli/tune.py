@@ -1,5 +1,6 @@
 """`aiter-lite tune`."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,18 +12,17 @@ from ..jit import tuning
 from ..jit.config import module_spec
 from ..jit.runtimes import runtime
 from ..jit.targets import Target
-from ..tuner import gemm, rows, skinny_gemm
+from ..tuner import rows
 from ._options import json_option, targets_option
 from ._output import print_json, print_table
 
-TUNERS = {tuner.MODULE: tuner for tuner in (skinny_gemm, gemm)}
-MODES = list(dict.fromkeys(mode for tuner in TUNERS.values() for mode in tuner.MODES))
+MODULES = ("skinny_gemm", "gemm")  # their tuners are imported late: ml_dtypes would slow down every --help
 
 
 @click.command()
-@click.argument("modules", type=click.Choice(list(TUNERS)), nargs=-1, metavar="[MODULE]...")
+@click.argument("modules", type=click.Choice(MODULES), nargs=-1, metavar="[MODULE]...")
 @targets_option
-@click.option("--mode", "modes", multiple=True, type=click.Choice(MODES), help="The default is all.")
+@click.option("--mode", "modes", multiple=True, help="Such as dense, fp8 or int4. The default is all.")
 @click.option(
     "--output",
     envvar=tuning.VARIABLE,
@@ -36,13 +36,13 @@ def command(
     modules: Sequence[str], targets: Sequence[Target], modes: Sequence[str], output: Path, held_out: int, as_json: bool
 ) -> None:
     """Time every tile that does not spill on this machine's GPU, and write the launch rows that suit it."""
+    tuners = {module: importlib.import_module(f"..tuner.{module}", __package__) for module in modules or MODULES}
+    known = dict.fromkeys(mode for tuner in tuners.values() for mode in tuner.MODES)
+    if unknown := [mode for mode in modes if mode not in known]:
+        raise click.UsageError(f"{' and '.join(tuners)} has no mode {' or '.join(unknown)}, only {', '.join(known)}")
     wanted = {
-        module: own
-        for module in modules or TUNERS
-        if (own := [mode for mode in TUNERS[module].MODES if mode in (modes or MODES)])
+        module: own for module, tuner in tuners.items() if (own := [m for m in tuner.MODES if m in (modes or known)])
     }
-    if not wanted:
-        raise click.UsageError(f"{' and '.join(modules)} has no mode {' or '.join(modes)}")
     target = targets[0]
     if len(targets) > 1 or target.kind not in ("gfx", "sm") or not (devices := devices_of(target)):
         raise click.UsageError(f"--target must name one GPU of this machine, got {', '.join(map(str, targets))}")
@@ -53,14 +53,14 @@ def command(
         raise click.BadParameter(str(error), param_hint="--output") from None
     if not os.access(output, os.W_OK):
         raise click.BadParameter(f"expected a writable folder, got {str(output)!r}", param_hint="--output")
-    for module in TUNERS if path.exists() else ():
+    for module in MODULES if path.exists() else ():
         tuning.read(str(path), module_spec(module), target)
 
     units = runtime(devices[0].kind).compute_units(devices[0].number)
     tuned: dict[str, list[rows.Tuned]] = {}
     for module, own in wanted.items():
         click.echo(f"aiter_lite: tuning {module} for {', '.join(own)}", err=True)
-        for each in TUNERS[module].tune(target, devices[0], own, units, held_out):
+        for each in tuners[module].tune(target, devices[0], own, units, held_out):
             tuned.setdefault(module, []).append(each)
             rows.write(path, module, [each])
 

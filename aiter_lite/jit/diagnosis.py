@@ -1,12 +1,14 @@
 """Finds out what this machine can build and run, and how to mend what it cannot."""
 
 import ctypes
+import itertools
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from ..errors import AiterLiteError, BuildError, LaunchError
@@ -39,9 +41,14 @@ def diagnose(needed: Sequence[Target], survey: bool) -> Iterator[Finding]:
     yield from _caches()
     optional = [target for target in map(targets.parse, _SURVEYED if survey else ()) if target not in needed]
     with tempfile.TemporaryDirectory(prefix="aiter_lite-doctor-") as root:
-        for target in (targets.host(), *needed, *optional):
-            # An image that only serves a prewarmed cache needs no compiler.
-            yield from _target(target, root, required=target not in optional and (cache.jit_allowed() or not survey))
+
+        def findings(target: Target) -> list[Finding]:
+            """An image that only serves a prewarmed cache needs no compiler."""
+            return [*_target(target, root, required=target not in optional and (cache.jit_allowed() or not survey))]
+
+        yield from findings(targets.host())
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            yield from itertools.chain.from_iterable(threads.map(findings, [*needed, *optional]))
 
 
 def _build_tools() -> Iterator[Finding]:

@@ -19,7 +19,8 @@ from .rows import HeldOut, Tuned, json_row, random_layer
 from .trials import build_candidates, time_choices
 
 MODULE = "gemm"
-MODES = ["dense", "fp8", "w8a8", "w8a8t", "int4", "float32"]
+MODES = ["dense", "fp8", "w8a8", "w8a8t", "int4", "int4g32", "float32"]
+_HOPPER_MODES = {"w8a8t": "w8a8", "int4g32": "int4"}  # with their weights; no other GPU has tiles of their own for them
 SPLITS = (1, 0, 2, 4)  # as AL_GEMM_SPLIT
 TILE_GAIN = 0.0004  # a tile must save this share of the time, in the mean over shapes
 TOKENS = (32, 64, 128, 256, 384, 512, 768, 1024, 2048)
@@ -68,7 +69,7 @@ def candidates(target: Target, mode: str) -> tuple[str, list[Tile]]:
     """Their case too. The operands of a portable tile fit the least LDS of its vendor's GPUs."""
     if target.arch == "sm_90" and mode != "float32":
         size = 128 if mode in ("dense", "w8a8", "w8a8t") else 256
-        return "tma_groups" if mode == "w8a8" else "tma", [
+        return "tma_groups" if mode in ("w8a8", "int4g32") else "tma", [
             Tile(r, t, 16, t, size, 1, resident) for r, t, resident in _TMA.get(mode, _TMA["fp8"])
         ]
     shapes = [
@@ -128,7 +129,7 @@ def _timer(spec: ModuleSpec, device: Device, mode: str) -> Timer:
 
 def _tune(target: Target, device: Device, mode: str, units: int, held_out: int) -> Tuned:
     (case, listed), spec = candidates(target, mode), Config(BUILTIN_CONFIG).module(MODULE)
-    weight = mode.removesuffix("t")
+    weight = _HOPPER_MODES.get(mode, mode)
     number = spec.entry["tuning"]["cases"].index(case)
     clean = build_candidates(spec, target, [(weight, number, tile) for tile in listed], (1000, 1000))
     indices = list(itertools.compress(range(len(listed)), clean))
@@ -169,5 +170,5 @@ def _tune(target: Target, device: Device, mode: str, units: int, held_out: int) 
 
 
 def tune(target: Target, device: Device, modes: Sequence[str], units: int, held_out: int) -> Iterator[Tuned]:
-    """Only Hopper has other tiles for fp8 whose scales do not change along K."""
-    return (_tune(target, device, mode, units, held_out) for mode in modes if mode != "w8a8t" or target.arch == "sm_90")
+    own = [mode for mode in modes if mode not in _HOPPER_MODES or target.arch == "sm_90"]
+    return (_tune(target, device, mode, units, held_out) for mode in own)

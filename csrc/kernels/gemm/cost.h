@@ -11,7 +11,7 @@ struct Speed {
 };
 
 // Fitted to sweeps on Hopper. The rates are for each compute unit.
-constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 32;
+constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 26;
 constexpr float kFinishNs = 1400;                     // for the launch that adds partial sums
 constexpr float kPairFactor = 0.973f, kPairNs = 250;  // pairs load less, and start later
 constexpr float kStraddleFactor = 1.1f;  // Stream-K's blocks are at different places in K, so L2 merges fewer requests

@@ -14,11 +14,13 @@ constexpr Tile kTile{AL_TILE_CASE, AL_TILE_FIELDS};
 constexpr int kRows = kTile.rows, kTokens = kTile.tokens, kDepth = kKind == kDense ? 64 : 128;
 constexpr int kGroups = kRows / 64, kMultiplyingWaves = 4 * kGroups;
 constexpr bool kStagesScales = kKind == kW8a8 ? kTile.for_case == kTmaGroups : kScaled;
+constexpr bool kTokenScales = kTile.for_case == kTmaGroups && kKind == kW8a8;
+constexpr int kRowScales = kTile.for_case == kTmaGroups && kKind == kInt4 ? 4 : 1;  // in a stage
 constexpr bool kMayTranspose = kTile.for_case == kTmaTransposed;
 static_assert(kKind != kFloat32 && kRows <= 192 && kTile.wave_rows == 16 && kTile.wave_tokens == kTokens &&
                   kTile.depth() == kDepth,
               "a TMA tile has up to 192 rows, 16 for each wave, and 128 bytes; or 256 if only the weight is quantised");
-static_assert(kTile.for_case != kTmaGroups || kKind == kW8a8, "tma_groups is for fp8 on both sides");
+static_assert(kTile.for_case != kTmaGroups || kKind == kW8a8 || kKind == kInt4, "tma_groups is for fp8 on both sides, and for int4");
 static_assert(!kMayTranspose || (kKind == kDense && kRows == 128 && kTokens % 64 == 0),
               "only 16-bit boxes of 64 x 64 can be transposed");
 
@@ -30,8 +32,8 @@ struct Operands {
 };
 
 struct Scales {
-  u32 rows[kStagesScales ? kRows : 2];
-  float tokens[kTile.for_case == kTmaGroups ? kTokens : 2];
+  u32 rows[kStagesScales ? kRowScales * kRows : 2];
+  float tokens[kTokenScales ? kTokens : 2];
 };
 
 // The results leave through a few buffers in turn: as boxes of 16-bit values for each warpgroup, or as sums to drain.
@@ -59,7 +61,7 @@ using Turn = al::hopper::Turn<kStages>;
 // Shared memory has little time for loads beside wgmma's, and a lane would need the scale of every fourth token. So
 // where the weight's rows share theirs, a square tile swaps the operands: x is A, and a lane reads its two tokens'
 // scales itself.
-constexpr bool kMaySwap = kTile.for_case == kTmaGroups && kRows == 128 && kTokens == 128;
+constexpr bool kMaySwap = kTokenScales && kRows == 128 && kTokens == 128;
 AL_DEVICE bool swaps(const Params& p) { return kMaySwap && (p.weight.row_shift >= 7 || p.weight.scale_row == 0); }
 
 AL_DEVICE bool is_transposed(i64 column_stride) { return kMayTranspose && column_stride != 1; }
@@ -132,8 +134,11 @@ AL_DEVICE void load_scales(const Params& p, Shared& shared) {
     AL_EACH (i, kRowPasses) rows[i] = scale_offset(p, piece.row(p, i * al::kWave + lane));
     each_free_slot(piece, shared, turn, [&](int stage, u32 slot) {
       Scales& to = shared.scales[slot];
-      const i32 group = (stage * kDepth >> p.weight.column_shift) * i32(p.weight.scale_column);
-      AL_EACH (i, kRowPasses) copy_word(to.rows + i * al::kWave + lane, first + (rows[i] + group));
+      AL_EACH (part, kRowScales) {
+        const int column = part ? al::min(stage * kDepth + 32 * part, p.k - 1) : stage * kDepth;
+        const i32 group = (column >> p.weight.column_shift) * i32(p.weight.scale_column);
+        AL_EACH (i, kRowPasses) copy_word(to.rows + part * kRows + i * al::kWave + lane, first + (rows[i] + group));
+      }
       if (kKind == kW8a8) {
         const float* from =
             static_cast<const float*>(p.x.scale) + (stage * kDepth >> p.x.column_shift) * p.x.scale_column;

@@ -30,7 +30,9 @@ class Multiplier {
           continue;
         }
       }
-      if constexpr (kScaled) {
+      if constexpr (kRowScales > 1) {
+        add_small_groups(stages);
+      } else if constexpr (kScaled) {
         add_scaled(stages);
         if constexpr (!kStagesScales) scale_sums(piece);
       } else if (is_transposed(p_.weight.column)) {
@@ -118,7 +120,7 @@ class Multiplier {
   }
 
   // Left alone, two warpgroups would widen their weights at the same time, and leave the matrix units idle.
-  static constexpr bool kTakesTurns = kGroups == 2 && kScaled && kKind != kW8a8;
+  static constexpr bool kTakesTurns = kGroups == 2 && kScaled && kKind != kW8a8 && kRowScales == 1;
   AL_DEVICE void take_turn() const {
     if (kTakesTurns) meet<2 * kGroup>(4 + group());
   }
@@ -165,7 +167,6 @@ class Multiplier {
 
   // Each stage is summed apart, and then scaled. That also bounds the error of fp8's instruction, which keeps few bits.
   AL_DEVICE void add_scaled(int stages) {
-    constexpr bool kByTokens = kTile.for_case == kTmaGroups;
     constexpr bool kAhead = kTile.resident < 3;  // else registers are short
     AL_EACH (i, kSums) sums_[i] = 0;
     Landed next = await_stage();
@@ -177,7 +178,7 @@ class Multiplier {
       if (kAhead && left > 0) next = await_stage();
       wait_for_multiplies<0>();
       hold(parts);
-      if constexpr (kByTokens) {
+      if constexpr (kTokenScales) {
         const float* scales = shared_.scales[stage.slot].tokens;
         AL_EACH (i, kSums)
           sums_[i] += parts[i] * al::arch::load<al::Vec<float, 2>>(scales + token(i & ~1))[i % 2] * stage.scale(i);
@@ -188,6 +189,40 @@ class Multiplier {
         AL_EACH (i, kSums) sums_[i] += kStagesScales ? parts[i] * stage.scale(i) : parts[i];
       }
       if (!kAhead && left > 0) next = await_stage();
+    }
+  }
+
+  // Likewise each 32 columns. The next are widened while those are multiplied.
+  AL_DEVICE void add_small_groups(int stages) {
+    struct Group {
+      Landed stage;
+      Words a[2];
+    };
+    const auto group_of = [&](u32 slot, int part) AL_INLINE {
+      Group own{{slot, {}}, {}};
+      AL_EACH (i, 2) own.stage.words[i] = shared_.scales[slot].rows[part * kRows + row(2 * i)];
+      AL_EACH (i, 2) own.a[i] = widened(shared_.operands[slot].weight, 2 * part + i, own.stage.words);
+      return own;
+    };
+    AL_EACH (i, kSums) sums_[i] = 0;
+    AL_NO_UNROLL
+    for (int left = stages; left > 0; --left, turn_.advance()) {
+      shared_.full[turn_.slot].wait(turn_.parity);
+      const u32 b = describe<false>(turn_.slot).b;
+      Group next = group_of(turn_.slot, 0);
+      AL_EACH (part, kRowScales) {
+        Group own = next;
+        float parts[kSums];
+        hold(own.a[0].at), hold(own.a[1].at);
+        begin_multiplies();
+        AL_EACH (i, 2) Wide<kTokens>::multiply<T>(parts, own.a[i], b + part / 2 * (kTokens * 8) + (part % 2 * 2 + i) * 2, i);
+        end_multiplies();
+        if (part + 1 < kRowScales) next = group_of(turn_.slot, part + 1);
+        wait_for_multiplies<0>();
+        hold(parts), hold(own.a[0].at), hold(own.a[1].at);
+        if (part + 1 == kRowScales) release(turn_.slot);
+        AL_EACH (i, kSums) sums_[i] += parts[i] * own.stage.scale(i);
+      }
     }
   }
 
