@@ -49,5 +49,7 @@ def audited(*arguments, status=0, **variables):
     return json.loads(done.stdout)
 
 
-# Each variant is a build, so a plain run audits the products in one dtype, and in the other only int4.
-SOME_PRODUCTS = [] if support.FULL else ["--variant=bfloat16-*", "--variant=float16-int4"]
+# Each variant is a build, so a plain run audits only some of the products'.
+SOME_PRODUCTS = [
+    f"--variant={name}" for name in ("bfloat16-dense", "bfloat16-w8a8", "float16-int4") if not support.FULL
+]

@@ -19,6 +19,7 @@ SM_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120") if support.FULL else ("sm_90
 SOME_ATTENTION = ["bfloat16-dense-d128", "bfloat16-int8-d64", "float16-e4m3fn-d96", "float16-int4-d256"]
 SOME = dict.fromkeys(["skinny_gemm", "gemm"], gpu_modules.SOME_PRODUCTS)
 SOME["attention"] = [] if support.FULL else [f"--variant={name}" for name in SOME_ATTENTION]
+SOME["repack"] = [] if support.FULL else ["--variant=bfloat16"]
 
 
 @pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
@@ -65,7 +66,9 @@ def test_fast_paths_hold_their_instructions(built_in):
     for row in (row for row in built_in if row["module"] != "attention"):
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         quantises = re.search("quant|int8|int4|fp8|fp4|float8|float4", name)
-        assert counts["load128"] or re.search("strided|staged|prepare|experts|general|exl3_cut", name), name
+        assert counts["load128"] or re.search(
+            "strided|staged|prepare|experts|general|exl3_cut|exl3_decode|int4_repack", name
+        ), name
         assert counts["divide"] == 0 or quantises, name
         if row["target"].startswith("gfx"):
             assert counts["ds_bpermute"] == 0, name

@@ -42,6 +42,8 @@ def test_shipped_configs_are_valid(path):
         ({"units": [UNIT | {"kind": "kernal"}]}, "units[0].kind: unknown value 'kernal'; did you mean 'kernel'?"),
         ({"units": [UNIT | {"source": "m.ccp"}]}, "m.ccp; did you mean 'm.cpp'?"),
         ({"units": [UNIT | {"when": {"dtpe": ["a"]}}], "variants": {"dtype": {"a": {}}}}, "did you mean 'dtype'?"),
+        ({"uses": {"mm": ["default"]}}, "modules.m.uses: no module 'mm'; did you mean 'm'?"),
+        ({"uses": {"m": ["fast"]}}, "modules.m.uses.m: no variant 'fast'"),
         ({"header": None}, "modules.m.header: expected a string, got null"),
         ({"header": "sub\\m.h"}, "modules.m.header: expected a path with no double quote, backslash"),
         ({"include_dirs": ["nowhere"]}, "modules.m.include_dirs[0]: no such folder"),

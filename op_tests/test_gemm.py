@@ -119,6 +119,23 @@ def test_fp8_activations_as_rmsnorm_writes_them(backend, dtype, rng, flavour, gr
         check(got, reference.linear(values, exact, sum_error=fp8_error(backend)))
 
 
+def test_a_weight_whose_rows_overlap(backend, dtype, rng):
+    """Both of its strides are 1."""
+    weight = np.lib.stride_tricks.sliding_window_view(normal(rng, 71, dtype), 64)
+    for tokens in 3, 30:
+        x = normal(rng, (tokens, 64), dtype)
+        check(backend(al.linear, x, weight), reference.linear(x, weight))
+
+
+def test_a_slice_of_each_sequence_of_a_batch(rng):
+    weight = normal(rng, (8, 16), F32)
+    for shape in (900, 3), (400, 402), (3, 4, 5):
+        x = normal(rng, (*shape, 16), F32)[:, 1:, ...][..., 1:, :]
+        check(al.linear(x, weight), reference.linear(x, weight))
+    with pytest.raises(ValueError, match=r"linear: x must have.* at most 512 evenly spaced runs, got 599"):
+        al.linear(np.zeros((700, 600, 16), F32)[:, 1:], weight)
+
+
 @pytest.mark.parametrize("kind", ["dense", "fp8-channel", "int4-128", "int4-64"])
 def test_tokens_do_not_touch_each_other_and_runs_agree(backend, dtype, rng, kind):
     weight, exact = make(rng, kind, 20, 1040, dtype)
@@ -167,9 +184,11 @@ def check_every_tile(backend, dtype, rng, form, splits=(1, 0, 2)):
             k *= 2
         weight, exact = make(
             rng,
-            {"fp8": "fp8-block", "w8a8": "fp8-channel" if case == 2 else "fp8-block", "int4": "int4-32" if case == 4 else "int4-128"}.get(
-                form, "dense"
-            ),
+            {
+                "fp8": "fp8-block",
+                "w8a8": "fp8-channel" if case == 2 else "fp8-block",
+                "int4": "int4-32" if case == 4 else "int4-128",
+            }.get(form, "dense"),
             outputs,
             k,
             element,

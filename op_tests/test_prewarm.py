@@ -33,6 +33,12 @@ def test_check_lists_the_gaps_and_writes_nothing(cold):
     assert not cold.cache.exists()
 
 
+def test_exl3_brings_the_gemm_that_it_uses():
+    done = support.cli("prewarm", "exl3", "--check", "--json", check=False)
+    report = json.loads(done.stdout)
+    assert sum(name.startswith("gemm (float16-dense)") for name in [*report["cached"], *report["missing"]]) == 1
+
+
 def test_a_warm_prewarm_builds_nothing(warm):
     report = warm.prewarm()
     assert (report["built"], report["cached"], warm.compiled()) == ([], [f"tiny for {CPU}", HELPER], [])

@@ -12,9 +12,9 @@ import support
 from host_gpu import make_shift
 
 import aiter_lite as al
-from aiter_lite.arrays import dlpack, producers
+from aiter_lite.arrays import dlpack, libraries, producers
 from aiter_lite.arrays.device import CPU
-from aiter_lite.arrays.dlpack import ExchangeApi, ManagedTensor, Tensor, VersionedTensor
+from aiter_lite.arrays.dlpack import ExchangeApi, Tensor, VersionedTensor
 from aiter_lite.ops import helper
 
 new_capsule = PYFUNCTYPE(py_object, c_void_p, c_char_p, c_void_p)(("PyCapsule_New", ctypes.pythonapi))
@@ -38,7 +38,7 @@ def torch(request, monkeypatch):
     torch = support.need_module("torch")
 
     def forget():
-        producers.producer_of.cache_clear()
+        libraries.producer_of.cache_clear()
         helper._kinds.clear()
 
     if request.param == "before 2.10":
@@ -143,12 +143,16 @@ def test_jax_arrays_are_inputs_and_results(shift):
             shift(first, 1)
 
 
+class ManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", Tensor), ("manager", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+
+
 class Exporter:
     """Exports a numpy array's memory, with any fields overridden."""
 
     def __init__(self, array, name=VERSIONED, major=1, minor=0, flags=0, **fields):
         self.array, self.name = array, name
-        self.tensor = Tensor.of(array.ctypes.data, CPU, array.dtype.name, array.shape, [1] * array.ndim)
+        self.tensor = Tensor.of(array.ctypes.data, CPU, array.dtype.name, array.shape, [array.itemsize] * array.ndim)
         for field, value in fields.items():
             setattr(self.tensor, field, value)
         versioned = VersionedTensor(major, minor, None, None, flags, self.tensor)

@@ -155,8 +155,12 @@ def test_what_is_wrong_with_a_checkpoint_is_named(rng):
             for shape in [3, (2, 3), (1, 300)]
         ),
         (
-            lambda: al.linear(np.ones(256, F16), al.Int4Weight(made.weight().codes, made.weight().groups, 256, 32)),
-            "weight must have shape",
+            lambda: al.Int4Weight(made.weight().codes, made.weight().groups, 256, 32),
+            r"codes must have shape \(8, 32\)",
+        ),
+        (
+            lambda: al.Experts([al.Fp8Weight(data, 1.0)], [data], [al.Fp8Weight(data, 1.0)]),
+            r"up\[0\] must be float8_e4m3fn with scales",
         ),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -14,9 +14,10 @@ from peers import Returned, as_torch, main, recorder
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from aiter_lite.arrays.device import Device
+from aiter_lite.arrays.view import Shape
 from aiter_lite.bench import attention, harness
 from aiter_lite.bench.harness import Contender, Result, Step
-from aiter_lite.bench.workload import Arrays, Shape
+from aiter_lite.bench.workload import Arrays
 
 TABLE = attention.FAMILY.usual_shapes
 OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000), (100, 14, 2, 128, 2500)]

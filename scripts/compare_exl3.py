@@ -14,9 +14,10 @@ from compare_skinny_gemm import dense_peer
 from peers import Returned, as_torch, main, recorder
 
 from aiter_lite.arrays.device import Device
+from aiter_lite.arrays.view import Shape
 from aiter_lite.bench import exl3, harness, products
 from aiter_lite.bench.harness import Contender, Result, Step, Timing
-from aiter_lite.bench.workload import Arrays, Shape
+from aiter_lite.bench.workload import Arrays
 from aiter_lite.ops import trellis
 
 LAYERS = [(4096, 14336), (14336, 4096), (28672, 4096), (8192, 28672)]

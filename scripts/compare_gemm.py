@@ -1,6 +1,6 @@
 """Times `linear` and `moe` at many tokens beside torch (cuBLAS, or oneDNN on the CPU) and numpy.
 
-python scripts/compare_gemm.py cuda:0 table layers handover portable grid quantised other moe --save docs/results
+python scripts/compare_gemm.py cuda:0 table layers ragged handover portable grid quantised other moe --save docs/results
 python scripts/compare_gemm.py cpu cpu
 """
 
@@ -13,9 +13,9 @@ from compare_skinny_gemm import DEEPSEEK_V3, LLAMA_3_8B, MIXTURES, MOE_MODES, QW
 from peers import main, torch_contender
 
 from aiter_lite.arrays.device import Device
+from aiter_lite.arrays.view import Shape
 from aiter_lite.bench import harness, products
 from aiter_lite.bench.harness import Contender, Result
-from aiter_lite.bench.workload import Shape
 
 TABLE: list[Shape] = [(8192, 8192, 8192), (2112, 16384, 7168), (128, 4096, 7168)]
 LAYERS = LLAMA_3_8B + QWEN3_32B + DEEPSEEK_V3

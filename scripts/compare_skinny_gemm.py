@@ -10,10 +10,11 @@ import torch
 from peers import as_torch, main, torch_contender
 
 from aiter_lite.arrays.device import Device
+from aiter_lite.arrays.view import Shape
 from aiter_lite.bench import harness
 from aiter_lite.bench.harness import Contender, Result, Step
 from aiter_lite.bench.skinny_gemm import FAMILY
-from aiter_lite.bench.workload import Arrays, Shape
+from aiter_lite.bench.workload import Arrays
 from aiter_lite.ops.int4 import INTERLEAVED
 
 TABLE = [shape for shape in FAMILY.usual_shapes if len(shape) == 3]

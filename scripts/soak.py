@@ -27,7 +27,7 @@ from aiter_lite.cli._output import print_table
 from aiter_lite.gpu.driver import driver
 from aiter_lite.ops import op
 
-BF16, HEADS, HEAD_SIZE = ml_dtypes.bfloat16, 8, 128
+BF16, HEAD_SIZE = ml_dtypes.bfloat16, 128
 
 
 class Ops:

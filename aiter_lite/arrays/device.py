@@ -3,6 +3,7 @@
 import numbers
 import re
 import sys
+import threading
 from typing import Any, NamedTuple
 
 # Pinned memory (3, 11) is the CPU's, and managed memory (13) the GPU's.
@@ -37,10 +38,11 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 
 
-def is_recording() -> bool:
-    """Whether this thread is capturing a Graph of this library."""
-    streams = sys.modules.get("aiter_lite.gpu.streams")
-    return streams is not None and streams.this_thread.captured is not None
+class _Recording(threading.local):
+    active = False  # whether this thread is capturing a Graph of this library
+
+
+recording = _Recording()
 
 
 def stream_handle(stream: Any) -> int:

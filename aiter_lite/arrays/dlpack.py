@@ -42,8 +42,12 @@ class Tensor(ctypes.Structure):
 
     @staticmethod
     def of(pointer: int, device: Device, dtype: str, shape: Sequence[int], strides: Sequence[int] | None) -> "Tensor":
-        """`strides` count elements; None means contiguous."""
-        row = c_int64 * len(shape)
+        """`strides` count bytes; None means contiguous. The message of its ValueError follows an argument's name."""
+        row, size = c_int64 * len(shape), dtypes.itemsize(dtype)
+        if strides is not None:
+            if len(strides) != len(shape) or any(s % size for s, n in zip(strides, shape, strict=True) if n > 1):
+                raise ValueError(f"must be aligned to its {size}-byte elements on each axis, got strides {strides}")
+            strides = [stride // size for stride in strides]
         where = (pointer, DLPACK_CODES[device.kind], device.number)
         return Tensor(
             *where, len(shape), *dtypes.TO_DLPACK[dtype], row(*shape), None if strides is None else row(*strides)
@@ -54,10 +58,6 @@ class Tensor(ctypes.Structure):
         tensor = Tensor.from_buffer_copy(self)  # its shape and strides still belong to this one
         tensor.data = pointer
         return Borrowed(ctypes.addressof(tensor), WRITABLE, (tensor, self, owner))
-
-
-class ManagedTensor(ctypes.Structure):
-    _fields_ = (("tensor", Tensor), ("manager", c_void_p), ("deleter", c_void_p))
 
 
 class VersionedTensor(ctypes.Structure):

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")  # in the order of the C ABIs
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 
 TO_DLPACK: dict[str, tuple[int, int, int]] = {

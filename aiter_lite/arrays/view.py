@@ -8,6 +8,9 @@ from . import dtypes
 from .device import CPU, Device
 from .dlpack import UNORDERED, WRITABLE, Borrowed, Tensor
 
+Host = np.ndarray[Any, Any]
+Shape = tuple[int, ...]
+
 MAX_RANK = 64  # as in numpy
 
 
@@ -56,3 +59,9 @@ def compact(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         strides.append(itemsize)
         itemsize *= length
     return tuple(reversed(strides))
+
+
+def extent(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, int]:
+    """From the first element to the lowest byte, and to one past the highest."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + itemsize

@@ -9,16 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.dtypes import numpy_dtype
+from ..arrays.dtypes import HALVES, numpy_dtype
+from ..arrays.view import Host, Shape
 from ..gpu import to_numpy
 from ..ops.attention import paged_attention, workspace_bytes
 from ..ops.kv_cache import PagedKVCache, views_of
 from ..ops.kv_formats import FORMATS, HEAD_SIZES
-from ..ops.operands import DTYPES
 from ..reference import attention as reference
-from ..reference.attention import Host
 from .products import judged
-from .workload import Arrays, Family, Operand, Shape, Workload
+from .workload import Arrays, Family, Operand, Workload
 
 BLOCK = 16
 PERIOD = 37  # blocks, after which a cache's content repeats
@@ -104,7 +103,7 @@ def workload(mode: str, shape: Shape, dtype: str) -> Workload:
     return Workload(mode, shape, dtype, operands, attend, fault, flops, memory.nbytes)
 
 
-_FORMATS = ["dense", *(name for name in FORMATS if name not in DTYPES)]
+_FORMATS = ["dense", *(name for name in FORMATS if name not in HALVES)]
 
 FAMILY = Family(
     workload,
@@ -113,5 +112,5 @@ FAMILY = Family(
     usual_shapes=[(1, 32, 8, 128, 16384), (32, 32, 8, 128, 4096), (8, 16, 2, 256, 16384)],
     sweep_shapes=[(1 << power, 32, 8, 128, length) for length in (1024, 8192) for power in range(7)],
     awkward_shapes=[(3, 6, 2, 64, 77), (1, 7, 1, 96, 1100), (2, 8, 2, 128, 600), (2, 2, 2, 256, 45)],
-    dtypes=DTYPES,
+    dtypes=HALVES,
 )

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays.dtypes import numpy_dtype
+from ..arrays.dtypes import HALVES, numpy_dtype
+from ..arrays.view import Shape
 from ..gpu import to_numpy
 from ..ops import exl3
 from ..ops.exl3_weight import Exl3Stack, Exl3Weight
 from ..ops.experts import Experts
 from ..ops.linear import linear
 from ..ops.moe import moe
-from ..ops.operands import DTYPES
 from ..ops.trellis import CODEBOOKS, SPAN, TILE, half_bits_of, padded
 from ..reference import exl3 as reference
 from .products import random_choices, random_words
-from .workload import Arrays, Family, Operand, Shape, Workload
+from .workload import Arrays, Family, Operand, Workload
 
 _CODE, _HALF, _BYTE, _WORD = map(np.dtype, ("int16", "float16", "uint8", "int32"))
 
@@ -133,5 +133,5 @@ FAMILY = Family(
     usual_shapes=[(1, 4096, 14336), (16, 14336, 4096), (256, 2048, 768, 128, 8)],
     sweep_shapes=[(1 << power, *layer) for layer in [(4096, 14336), (28672, 4096)] for power in range(10)],
     awkward_shapes=[(3, 200, 1100), (70, 384, 250), (200, 130, 250), (5, 200, 130, 6, 2), (60, 128, 256, 3, 2)],
-    dtypes=DTYPES,
+    dtypes=HALVES,
 )

@@ -1,6 +1,6 @@
 """`linear` and `moe` for many tokens. `products` explains the modes and shapes."""
 
-from ..ops.operands import DTYPES
+from ..arrays.dtypes import HALVES
 from .products import MODES, OVERRIDES, workload
 from .workload import Family
 
@@ -22,5 +22,5 @@ FAMILY = Family(
         (90, 272, 176, 5, 3),
         (300, 99, 35, 3, 2),
     ],
-    dtypes=DTYPES,
+    dtypes=HALVES,
 )

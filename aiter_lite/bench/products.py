@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from ..arrays.dtypes import numpy_dtype
+from ..arrays.view import Shape
 from ..gpu import to_numpy
 from ..jit.config import ModuleSpec, module_spec
 from ..ops import int4, linear
@@ -26,7 +27,7 @@ from ..ops.op import Op
 from ..ops.operands import parts_of
 from ..reference import linear as reference
 from ..reference.int4 import group_words
-from .workload import Arrays, Operand, Shape, Workload
+from .workload import Arrays, Operand, Workload
 
 GROUPS = {"int4": 128, "int4g64": 64, "int4g32": 32}
 MODES = [
@@ -62,13 +63,8 @@ def _weight_operands(name: str, form: str, shape: Shape, dtype: str) -> dict[str
     if form in _UNSCALED:
         return {name: Operand("in", shape, _SINGLE if form == "float32" else numpy_dtype(dtype))}
     if form in GROUPS:
-        codes = Operand("in", (*stack, rows, -(-k // int4.BLOCK) * 16), _WORD, random_words)
-        return {
-            name: codes,
-            f"{name}_scale": Operand(
-                "in", (*stack, -(-rows // int4.SCALE_ROWS), -(-k // GROUPS[form]), int4.SCALE_ROWS), _WORD, _groups
-            ),
-        }
+        codes, groups = ((*stack, *own) for own in int4.packed_shapes(rows, k, GROUPS[form]))
+        return {name: Operand("in", codes, _WORD, random_words), f"{name}_scale": Operand("in", groups, _WORD, _groups)}
     return {
         name: Operand("in", shape, _FP8),
         f"{name}_scale": Operand("in", (1, 1) if form == "w8a8t" else (*stack, -(-rows // 128), -(-k // 128)), _SINGLE),

@@ -3,12 +3,14 @@
 import numpy as np
 
 from ..arrays.dtypes import numpy_dtype
+from ..arrays.view import Shape
 from ..gpu import to_numpy
 from ..ops import int4
-from ..ops.repack import Matrix, Nibbles, packed_shapes, quantize_into, repack_into
+from ..ops.int4 import packed_shapes
+from ..ops.repack import Matrix, Nibbles, quantize_into, repack_into
 from ..reference import int4 as reference
 from .products import random_words
-from .workload import Arrays, Family, Operand, Shape, Workload
+from .workload import Arrays, Family, Operand, Workload
 
 GROUP, WORD = 128, np.dtype(np.int32)
 MODES = ("quantize", "gptq", "awq")

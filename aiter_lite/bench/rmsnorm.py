@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays.dtypes import numpy_dtype
+from ..arrays.dtypes import FLOATS, numpy_dtype
+from ..arrays.view import Shape
 from ..gpu import to_numpy
 from ..ops import quantize, rmsnorm, rmsnorm_quant
 from ..reference import quantize as quantize_reference
 from ..reference import rmsnorm as reference
 from ..reference.compare import ulps
-from .workload import Arrays, Family, Operand, Shape, Workload
+from .workload import Arrays, Family, Operand, Workload
 
 EPSILON = 1e-6
 CHECKED_COLUMNS = 1 << 15  # rows from each end are checked, up to about this many elements
@@ -129,5 +130,5 @@ FAMILY = Family(
         (rows, n) for n in (1024, 2048, 2560, 4096, 5120, 6144, 7168) for rows in (1, 4, 16, 64, 256, 1024, 4096, 16384)
     ],
     awkward_shapes=[(37, 96), (5, 1001), (3, 5120), (1100, 4096), (65, 65536), (2, 600_064)],
-    dtypes=rmsnorm.DTYPES,
+    dtypes=FLOATS,
 )

@@ -1,6 +1,6 @@
 """`linear` and `moe` for a few tokens. `products` explains the modes and shapes."""
 
-from ..ops.operands import DTYPES
+from ..arrays.dtypes import HALVES
 from .products import MODES, workload
 from .workload import Family
 
@@ -27,5 +27,5 @@ FAMILY = Family(
         ],
         *[(1, 256, 128, 4, 2), (9, 272, 176, 5, 3), (3, 99, 35, 3, 2)],
     ],
-    dtypes=DTYPES,
+    dtypes=HALVES,
 )

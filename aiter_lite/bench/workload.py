@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Shape = tuple[int, ...]
+from ..arrays.view import Shape
+
 Arrays = Mapping[str, Any]  # numpy or device arrays, by operand
 
 

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import click
 
+from ..arrays.view import Shape
 from ..bench import devices_of, family, harness
-from ..bench.workload import Family, Shape, Workload
+from ..bench.workload import Family, Workload
 from ..jit.config import suggestion
 from ..jit.targets import Target
 from ._bench_report import plot_results, print_results

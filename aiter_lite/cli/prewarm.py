@@ -55,7 +55,7 @@ def command(
         if check:
             raise click.UsageError("give --key or --check, not both")
         with usage_errors():
-            key = select(modules, targets, config, variants, shard).key
+            key = select(modules, targets, config, variants, shard, with_used=True).key
         print_json({"key": key}) if as_json else click.echo(key)
         return
     with usage_errors(), _progress_bar() as progress:

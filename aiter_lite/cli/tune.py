@@ -64,6 +64,8 @@ def command(
             tuned.setdefault(module, []).append(each)
             rows.write(path, module, [each])
 
+    if not tuned:
+        raise click.UsageError(f"{target} has no tiles of its own for {' or '.join(modes)}")
     if as_json:
         tables = {
             module: {

@@ -15,14 +15,11 @@ from ..arrays import dlpack, dtypes
 from ..arrays.device import CPU, DLPACK_CODES, Device
 from ..arrays.dlpack import WRITABLE, Borrowed, Tensor
 from ..arrays.producers import Lent, Producer
-from ..arrays.view import compact
+from ..arrays.view import Host, Shape, compact, extent
 from . import copies
 from .driver import driver
 from .memory import Memory
 from .streams import Event, Stream, as_stream, current_stream, refuse_in_capture, this_thread, use
-
-Shape = tuple[int, ...]
-Host = np.ndarray[Any, Any]
 
 
 class _Layout(NamedTuple):
@@ -37,18 +34,13 @@ class _Layout(NamedTuple):
 
 @functools.lru_cache(4096)
 def _layout(device: Device, dtype: np.dtype[Any], shape: Shape, strides: Shape | None = None) -> _Layout:
-    try:
-        name = dtypes.name_of(dtype)
-    except TypeError as error:
-        raise TypeError(f"a device array {error}") from None
     if any(length < 0 for length in shape):
         raise ValueError(f"a shape must have no negative length, got {shape}")
     strides = compact(shape, dtype.itemsize) if strides is None else strides
-    if len(strides) != len(shape) or any(s % dtype.itemsize for s, n in zip(strides, shape, strict=True) if n > 1):
-        raise ValueError(
-            f"strides must be a multiple of {dtype.itemsize} bytes for each axis of {shape}, got {strides}"
-        )
-    tensor = Tensor.of(0, device, name, shape, [stride // dtype.itemsize for stride in strides])
+    try:
+        tensor = Tensor.of(0, device, dtypes.name_of(dtype), shape, strides)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"a device array {error}") from None
     return _Layout(device, dtype, shape, strides, math.prod(shape) * dtype.itemsize, tensor, ctypes.addressof(tensor))
 
 
@@ -170,9 +162,8 @@ class DeviceArray:
         return view
 
     def _extent(self) -> tuple[int, int]:
-        reaches = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.pointer + low, self.pointer + high + self.itemsize
+        low, high = extent(self.shape, self.strides, self.itemsize)
+        return self.pointer + low, self.pointer + high
 
     # Copies
 

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from ..arrays.device import CPU, Device
+from ..arrays.device import CPU, Device, recording
 from ..errors import LaunchError
 from .driver import driver
 from .memory import Memory, heap
@@ -33,7 +33,7 @@ class Graph:
         with shared.lock:
             call("StreamBeginCapture", self._stream.handle, call.relaxed_capture)  # relaxed, so that we may allocate
             shared.captures += 1
-        this_thread.captured = self._memory
+        this_thread.captured, recording.active = self._memory, True
         try:
             with self._stream:
                 yield self._stream
@@ -49,7 +49,7 @@ class Graph:
             shared.retire("GraphDestroy", graph)
 
     def _end_capture(self) -> Any:
-        this_thread.captured = None
+        this_thread.captured, recording.active = None, False
         with (shared := heap(self.device)).lock:
             shared.captures -= 1
             return shared.driver("StreamEndCapture", self._stream.handle)

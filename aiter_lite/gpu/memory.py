@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from ..arrays.device import CPU, Device
-from ..ops.queries import outside_capture_rules
+from ..gpu_queries import outside_capture_rules
 from .driver import driver
 
 _RETIRED_BYTES, _RETIRED_COUNT = 1 << 28, 256  # how much may await destruction before it is worth a synchronisation

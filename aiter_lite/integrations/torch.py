@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch._inductor import pattern_matcher
 
-from ..arrays.producers import NEEDS_GRADIENT
+from ..arrays.of_torch import NEEDS_GRADIENT
 from ..ops import op as ops
 from ..ops.op import Op
 

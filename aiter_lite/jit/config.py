@@ -151,6 +151,11 @@ class ModuleSpec:
     def variant(self, chosen: Variant | str | None) -> Variant:
         return self.matching(chosen)[0]
 
+    def used(self) -> list[tuple["ModuleSpec", Variant]]:
+        """What its callers launch beside it."""
+        uses = {self.config.module(name): labels for name, labels in self.entry.get("uses", {}).items()}
+        return [(spec, spec.variant(each)) for spec, labels in uses.items() for each in labels]
+
     def units(self, variant: Variant, target: Target) -> list[dict[str, Any]]:
         return [
             unit

@@ -36,7 +36,7 @@ def prewarm(
     `progress` gets the steps done and the steps in all. AITER_LITE_NO_JIT does not apply.
     """
     patterns = [variants] if isinstance(variants, str) else list(variants or ())
-    selection = select(modules, parse_targets(targets), config, patterns, shard)
+    selection = select(modules, parse_targets(targets), config, patterns, shard, with_used=True)
     absent = absent_recipes(selection)
     built, missing = [], {}
     if check:

@@ -59,6 +59,7 @@ def select(
     config: ConfigPath = None,
     variants: Sequence[str] = (),
     shard: tuple[int, int] = (1, 1),
+    with_used: bool = False,
 ) -> Selection:
     """ValueError if a module or variant that was named, or the selection as a whole, comes to nothing."""
     index, count = shard
@@ -82,6 +83,10 @@ def select(
         for target in sorted(filter(spec.supports, wanted))
         for variant in matching_variants(spec, variants)
     ]
+    for spec, _, target in work[:] if with_used else ():
+        for other, variant in spec.used():
+            if other.supports(target) and (other.name, variant, target) not in [(s.name, v, t) for s, v, t in work]:
+                work.append((other, variant, target))
     return Selection(
         [*(Recipe(*item) for item in work[index - 1 :: count]), Recipe(helper_spec(), {}, targets.host())],
         [(spec.name, target) for spec in specs for target in wanted if not spec.supports(target)],

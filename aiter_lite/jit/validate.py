@@ -62,7 +62,7 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:76]} ..."
 
 
-def _check_plain(config: Config, value: Any, path: tuple[str | int, ...]) -> None:
+def _check_plain(config: Config, ModuleSpec, label, value: Any, path: tuple[str | int, ...]) -> None:
     if len(path) > MAX_DEPTH:
         raise config.error(_place(path), f"nested deeper than the limit of {MAX_DEPTH}")
     if isinstance(value, dict):
@@ -84,7 +84,7 @@ def _names_in(folder: str) -> list[str]:
     return next(([*folders, *files] for _, folders, files in os.walk(folder)), [])
 
 
-def _check_module(config: Config, path: tuple[str, ...], module: dict[str, Any]) -> None:
+def _check_module(config: Config, ModuleSpec, label, path: tuple[str, ...], module: dict[str, Any]) -> None:
     axes = module.get("variants", {})
     if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
         raise config.error(_place((*path, "variants")), f"{count} variants; the limit is {MAX_VARIANTS}")
@@ -100,6 +100,12 @@ def _check_module(config: Config, path: tuple[str, ...], module: dict[str, Any])
     for key in ("depends", "include_dirs"):
         for index, name in enumerate(module.get(key, ())):
             check_exists(name, key, index, folder=key == "include_dirs")
+    for name, labels in module.get("uses", {}).items():
+        if name not in (modules := config.data["modules"]):
+            raise config.error(_place((*path, "uses")), f"no module {name!r}; {suggestion(name, modules)}")
+        known = [*map(label, ModuleSpec(config, name).variants())]
+        for each in set(labels) - set(known):
+            raise config.error(_place((*path, "uses", name)), f"no variant {each!r}; {suggestion(each, known)}")
     if "tuning" in module:
         check_exists(module["tuning"]["folder"], "tuning", "folder", folder=True)
     for index, unit in enumerate(module["units"]):

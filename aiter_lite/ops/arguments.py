@@ -9,10 +9,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..arrays.device import CPU, Device, is_recording, stream_handle
+from .. import gpu_queries
+from ..arrays.device import CPU, Device, recording, stream_handle
 from ..arrays.dlpack import UNORDERED, Borrowed
-from ..arrays.producers import Producer, producer_of
-from . import helper, queries
+from ..arrays.libraries import producer_of
+from ..arrays.producers import Producer
+from ..arrays.view import Shape
+from . import helper
 from .cuda_interface import CUDA_INTERFACE
 
 
@@ -54,6 +57,8 @@ def blame(op: str, name: str) -> Iterator[None]:
 
 
 def blamed(op: str, name: str, error: Exception) -> Exception:
+    if "OutOfMemory" in type(error).__name__:  # torch's is a RuntimeError, and callers catch it
+        return error
     ours = str(error).startswith(("must ", "requires ", "is a "))
     reason = str(error).partition("\n")[0]  # torch appends a C++ stack trace
     message = f"{op}: {name} {error}" if ours else f"{op}: {name} cannot be read as an array: {reason}"
@@ -111,7 +116,7 @@ def convert(op: str, parameters: Mapping[str, Kind], stream: object, values: Seq
             if capturing and current is None:
                 raise ValueError(f"is a {type(values[position]).__name__}, which cannot be used in a graph capture")
             if unordered and current is not None and not capturing:
-                queries.synchronize(device, current)
+                gpu_queries.synchronize(device, current)
             borrowed = producer.borrow(values[position], device, handle if current is None else None)
             if isinstance(borrowed, Borrowed):
                 producer.launching(values[position], handle)
@@ -127,12 +132,12 @@ def _launch_stream(arrays: list[_Found], explicit: int | None) -> tuple[int, boo
     streams = [(array.device, array.current) for array in arrays if array.current is not None]
     silent = [array.device for array in arrays if array.current is None]
     if explicit is not None:
-        return explicit, bool(silent) and queries.is_capturing(silent[0], explicit)
-    if silent and is_recording():
+        return explicit, bool(silent) and gpu_queries.is_capturing(silent[0], explicit)
+    if silent and recording.active:
         return 0, True  # no array need lead to that Graph's stream, and the call would run at once, unrecorded
     if len({array.current for array in arrays}) > 1:
         for device, stream in streams:
-            if queries.is_capturing(device, stream):
+            if gpu_queries.is_capturing(device, stream):
                 return stream, True
     return streams[0][1] if streams else 0, False
 
@@ -174,3 +179,12 @@ def shape_of(owner: str, name: str, array: Any) -> tuple[int, ...]:
     if not hasattr(array, "shape"):
         raise TypeError(f"{owner}: {name} must be an array, got {'None' if array is None else type(array).__name__}")
     return tuple(array.shape)
+
+
+def check_array(owner: str, name: str, array: Any, dtypes: Sequence[str], shape: Shape | None = None) -> None:
+    """For a constructor, which only keeps its arrays."""
+    given = shape_of(owner, name, array)
+    if dtype_name(array.dtype) not in dtypes:
+        raise TypeError(f"{owner}: {name} must have dtype {' or '.join(dtypes)}, got {array.dtype}")
+    if shape is not None and given != shape:
+        raise ValueError(f"{owner}: {name} must have shape {shape}, got {given}")

@@ -19,15 +19,20 @@ class Array:
         self.shape = tuple(map(trace.input, view.shape))
         self.byte_strides = tuple(map(trace.input, view.strides))
 
-    def after(self, size: Int) -> "Array":
+    def after(self, size: Int, dtype: str = "") -> "Array":
         """With its pointer so many bytes further on. Only to pass to a function."""
         moved = copy.copy(self)
-        moved.pointer = self.pointer + size
+        moved.pointer, moved.dtype = self.pointer + size, dtype or self.dtype
         return moved
 
     @property
     def strides(self) -> tuple[Sym, ...]:
         return tuple(stride // self.itemsize for stride in self.byte_strides)
+
+    @property
+    def broadcast_strides(self) -> list[Sym]:
+        """Zero along an axis of one element."""
+        return [stride * (length != 1) for length, stride in zip(self.shape, self.strides, strict=True)]
 
     @functools.cached_property
     def size(self) -> Sym:

@@ -10,7 +10,6 @@ from .array import Array
 from .kv_cache import PagedKVCache
 from .kv_operands import CACHE_PARAMETERS, checked_cache, checked_integers
 from .op import Op
-from .operands import check_apart, check_workspace
 from .plan import Call
 from .trace import Real, Sym
 
@@ -62,9 +61,9 @@ def _plan(
         raise call.error("scale", "be finite in float32", scale.value)
     if not softcap.is_finite_and_not_negative():
         raise call.error("softcap", "be finite and positive, or 0 or None for none", softcap.value)
-    check_apart(call, [out, workspace])
+    call.check_apart(out, workspace)
     if workspace:
-        check_workspace(call, workspace, 0)
+        call.check_workspace(workspace, 0)
     call.launch(
         module_spec("attention"),
         cache.variant,

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from .. import gpu_queries
 from ..arrays import dtypes
 from ..arrays.device import Device
 from ..arrays.dlpack import WRITABLE, Borrowed, Tensor
-from ..arrays.producers import Producer, Shape
+from ..arrays.producers import Producer
+from ..arrays.view import Shape
 from ..jit.runtimes import visible_gpus
-from . import queries
 
 
 def _read(array: Any) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def _dtype(array: Any, interface: dict[str, Any]) -> str:
 class CudaInterface(Producer):
     def device(self, array: Any) -> Device:
         if pointer := _read(array)["data"][0]:
-            return queries.device_of(operator.index(pointer))
+            return gpu_queries.device_of(operator.index(pointer))
         if not (gpus := visible_gpus()):
             raise ValueError("must be on a GPU, got __cuda_array_interface__ in a process that sees none")
         return Device.parse(next(iter(gpus)))
@@ -50,12 +51,7 @@ class CudaInterface(Producer):
     def borrow(self, array: Any, device: Device, wait_on: int | None) -> Borrowed:
         interface = _read(array)
         dtype, (pointer, read_only) = _dtype(array, interface), interface["data"]
-        shape, itemsize = interface["shape"], dtypes.itemsize(dtype)
-        if (strides := interface.get("strides")) is not None:
-            if any(stride % itemsize for stride, length in zip(strides, shape, strict=True) if length > 1):
-                raise ValueError(f"must be aligned to its {itemsize}-byte elements, got strides {strides}")
-            strides = [stride // itemsize for stride in strides]
-        tensor = Tensor.of(pointer or 0, device, dtype, shape, strides)
+        tensor = Tensor.of(pointer or 0, device, dtype, interface["shape"], interface.get("strides"))
         return Borrowed(ctypes.addressof(tensor), 0 if read_only else WRITABLE, (tensor, array))
 
     def allocating_for(self, like: Any, stream: Any) -> AbstractContextManager[Any]:

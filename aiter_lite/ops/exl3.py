@@ -5,16 +5,16 @@ import math
 from typing import Any
 
 from ..arrays.device import Device
+from ..arrays.dtypes import FLOATS
 from ..jit.config import module_spec
 from . import exl3_decoded
 from .arguments import FLOAT, IN, INT, OPTION, OPTIONAL_IN, OUT, Kind
 from .array import Array
-from .module import load_module
+from .module import Module
 from .op import Op
-from .operands import check_apart, check_workspace, least
 from .plan import Call, target_of
-from .tokens import ACTIVATION_DTYPES, Rows, checked_activation, linear_rows, moe_rows, typed_layout
-from .trace import Int, Real, Sym
+from .tokens import Rows, checked_activation, linear_rows, moe_rows, typed_arguments
+from .trace import Int, Real, Sym, least
 from .trellis import CODEBOOKS, TILE, padded
 
 MOST_TOKENS, MOST_SLOTS, MOST_BLOCKS = 2048, 16384, 1024  # as in exl3.h
@@ -52,7 +52,7 @@ def exl3_path(device: object, path: str | None = None) -> str:
     """How a call with this `path` multiplies on a device, or under `simulate`: "matrix" or "portable"."""
     if path not in PATHS:
         raise ValueError(f'exl3_path: path must be None or "portable", got {path!r}')
-    module = load_module("exl3", device=Device.parse(device))
+    module = Module(module_spec("exl3"), None, Device.parse(device))
     return "matrix" if module.al_exl3_uses_matrix(path is not None) else "portable"
 
 
@@ -94,7 +94,7 @@ def _plan_linear(
     **_: Any,
 ) -> None:
     """Exl3Weight has checked the weight's shapes already, but an array can be changed in place."""
-    call.check_dtype(x, *ACTIVATION_DTYPES)
+    call.check_dtype(x, *FLOATS)
     _check_size(call, trellis.name, outputs, k)
     words = trellis.shape[-1] if trellis.shape else 0
     _check_array(call, trellis, "int16", (padded(k) // TILE, padded(outputs) // TILE, words), contiguous=False)
@@ -109,7 +109,7 @@ def _plan_linear(
         raise call.error("bias", "be None, or have an axis of tokens, for a layer whose own bias is added", bias.shape)
     _dtype, runs = linear_rows(call, outputs, k)
     form: list[Int] = [0, down, words // 8, CODEBOOKS.index(codebook)]
-    check_workspace(call, workspace, workspace_bytes(math.prod(x.shape[:-1]), outputs, k))
+    call.check_workspace(workspace, workspace_bytes(math.prod(x.shape[:-1]), outputs, k))
     many = runs and not _is_portable(call) and runs[0][0] >= exl3_decoded.LEAST_TOKENS
     if many and workspace.nbytes >= exl3_decoded.workspace_bytes(runs[0][0], outputs, k):
         exl3_decoded.launch(call, runs, outputs, k, form, workspace)
@@ -122,8 +122,7 @@ def _plan_linear(
             tokens=tokens,
             outputs=outputs,
             k=k,
-            **{name: own.array for name, own in rows.items()},
-            **{f"{name}_layout": typed_layout(own) for name, own in rows.items()},
+            **typed_arguments(rows),
             trellis=trellis,
             format=form,
             suh=suh,
@@ -178,12 +177,12 @@ def _checked_stack(call: Call, name: str, count: Int, sides: int, outputs: Int, 
 def _plan_moe(
     call: Call, *, x: Array, count: Sym, hidden: Sym, inner: Sym, limit: Real, workspace: Array, **_: Any
 ) -> None:
-    call.check_dtype(x, *ACTIVATION_DTYPES)
+    call.check_dtype(x, *FLOATS)
     stacks = _checked_stack(call, "gate_up", count, 2, inner, hidden) | _checked_stack(
         call, "down", count, 1, hidden, inner
     )
     top_k, runs = moe_rows(call, hidden)
-    check_workspace(call, workspace, moe_workspace_bytes(top_k * math.prod(x.shape[:-1]), hidden, inner, count))
+    call.check_workspace(workspace, moe_workspace_bytes(top_k * math.prod(x.shape[:-1]), hidden, inner, count))
     for tokens, rows in runs:
         ids = rows.pop("ids")
         call.launch(
@@ -195,8 +194,7 @@ def _plan_moe(
             inner=inner,
             experts=count,
             top_k=top_k,
-            **{name: own.array for name, own in rows.items()},
-            **{f"{name}_layout": typed_layout(own) for name, own in rows.items()},
+            **typed_arguments(rows),
             **stacks,
             ids=ids.array,
             ids_strides=ids.strides,
@@ -245,7 +243,7 @@ def _plan_grouped(
 ) -> None:
     trellis, formats, suh, svh, bias = _checked_stack(call, "experts", count, sides, outputs, k).values()
     for array, width in (x, k), (out, outputs):
-        call.check_dtype(array, *ACTIVATION_DTYPES)
+        call.check_dtype(array, *FLOATS)
         if len(array.shape) != 2 or array.shape[1] != width or array.shape[0] > MOST_ROWS:
             raise call.error(array.name, f"have shape [rows, {width}]", array.shape)
     rows = out.shape[0]
@@ -258,8 +256,8 @@ def _plan_grouped(
             raise call.error(row_index.name, f"have row_offset + rows = {row_offset + rows} entries", row_index.size)
     else:
         call.check_shape(x, (rows, k))
-    check_apart(call, [out, workspace])
-    check_workspace(call, workspace, grouped_workspace_bytes(rows, outputs, k, sides, count))
+    call.check_apart(out, workspace)
+    call.check_workspace(workspace, grouped_workspace_bytes(rows, outputs, k, sides, count))
     call.launch(
         module_spec("exl3"),
         {},
@@ -269,10 +267,7 @@ def _plan_grouped(
         k=k,
         experts=count,
         sides=sides,
-        out=out,
-        out_layout=typed_layout(Rows(out, [*out.strides])),
-        x=x,
-        x_layout=typed_layout(Rows(x, [*x.strides])),
+        **typed_arguments({"out": Rows(out, [*out.strides]), "x": Rows(x, [*x.strides])}),
         x_rows=x.shape[0],
         trellis=trellis,
         formats=formats,

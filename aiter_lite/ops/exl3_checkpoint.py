@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .exl3_weight import Exl3Weight, check_tensor, check_trellis
-from .host import Host
+from ..arrays.view import Host
+from .arguments import check_array
+from .exl3_weight import Exl3Weight, check_trellis
 from .trellis import MULTIPLIERS, padded
 
 _OWNER = "Exl3Checkpoint"
@@ -82,7 +83,7 @@ class Exl3Checkpoint:
         if f"{old_name}h" in self or old_name not in self:
             return self._finite(f"{old_name}h", self.tensor(f"{old_name}h"), length)
         signs = self.tensor(old_name)
-        check_tensor(_OWNER, old_name, signs, "int16", (length // 16,))
+        check_array(_OWNER, old_name, signs, ["int16"], (length // 16,))
         return 1 - 2 * np.unpackbits(signs.view(np.uint8), bitorder="little").astype(np.float16)
 
     def _bias(self, name: str, length: int, true_length: int) -> Host | None:
@@ -97,7 +98,7 @@ class Exl3Checkpoint:
 
     @staticmethod
     def _finite(name: str, values: Host, length: int) -> Host:
-        check_tensor(_OWNER, name, values, "float16", (length,))
+        check_array(_OWNER, name, values, ["float16"], (length,))
         if not np.isfinite(values).all():
             raise ValueError(f"{_OWNER}: {name} must be finite in float16")
         return values

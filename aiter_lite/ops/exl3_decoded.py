@@ -5,13 +5,15 @@ from typing import Any
 
 from ..jit.config import module_spec
 from .array import Array
-from .operands import layout, least
+from .operands import Weight, layout
 from .plan import Call
-from .tokens import Rows, Runs, typed_layout
-from .trace import Int, Sym
+from .product import launch_product
+from .tokens import Rows, Runs, typed_arguments
+from .trace import Int, Sym, least
 from .trellis import padded
 
 LEAST_TOKENS = 192
+GEMM = {"dtype": "float16", "weight": "dense"}
 _PART, _MOST_PARTS = 2048, 8  # tokens at a time, unless that would make more parts
 _NOTE = 16  # bytes
 
@@ -25,65 +27,22 @@ def workspace_bytes(tokens: Any, outputs: Any, k: Any) -> Any:
 
 def launch(call: Call, runs: Runs, outputs: Sym, k: Sym, form: Sequence[Int], workspace: Array) -> None:
     given, spec, n, depth = call.arguments, module_spec("exl3"), padded(outputs), padded(k)
-    decoded = workspace
+    decoded, matrix = workspace, Weight("dense", (n, depth), workspace, None, None, layout([depth, 1]))
     call.launch(
         spec, {}, "al_exl3_decode", outputs=outputs, k=k, decoded=decoded, trellis=given["trellis"], format=form
     )
     for tokens, rows in runs:
         parts = int(least((tokens + _PART - 1) // _PART, _MOST_PARTS))
         most = (tokens + parts - 1) // parts
-        sums = decoded.after(2 * n * depth)
-        rotated = sums.after(4 * n * most)
-        notes = rotated.after(2 * depth * most)
+        sums = Rows(decoded.after(2 * n * depth, "float32"), [n, 1])
+        rotated = Rows(decoded.after(2 * n * depth + 4 * n * most, "float16"), [depth, 1])
+        notes = decoded.after(2 * n * depth + (4 * n + 2 * depth) * most)
         for part in range(parts):
             count = most if part + 1 < parts else tokens - part * most
-            own = {name: _from(each, part * most) for name, each in rows.items()}
-            x = own.pop("x")
-            call.launch(
-                spec,
-                {},
-                "al_exl3_rotate",
-                tokens=count,
-                k=k,
-                rotated=rotated,
-                notes=notes,
-                x=x.array,
-                x_layout=typed_layout(x),
-                suh=given["suh"],
-                silu=given["input_activation"] is not None,
-            )
-            call.launch(
-                module_spec("gemm"),
-                {"dtype": "float16", "weight": "dense"},
-                "al_gemm",
-                tokens=count,
-                outputs=n,
-                k=depth,
-                out=sums,
-                out_strides=[n, 1],
-                out_is_float32=True,
-                x=rotated,
-                x_layout=layout([depth, 1], shifts=(0, 31)),
-                weight=decoded,
-                weight_layout=layout([depth, 1]),
-                bias_strides=[0, 0],
-                **dict.fromkeys(("x_scale", "weight_scale", "order", "bias", "gate", "workspace", "choice")),
-                **dict.fromkeys(("bias_is_float32", "gate_stride", "gate_is_float32", "silu", "workspace_bytes"), 0),
-            )
-            call.launch(
-                spec,
-                {},
-                "al_exl3_finish",
-                tokens=count,
-                outputs=outputs,
-                **{name: each.array for name, each in own.items()},
-                **{f"{name}_layout": typed_layout(each) for name, each in own.items()},
-                sums=sums,
-                notes=notes,
-                svh=given["svh"],
-                own_bias=given["own_bias"],
-            )
-
-
-def _from(rows: Rows, token: Int) -> Rows:
-    return rows._replace(array=rows.array and rows.array.after(token * rows.strides[0] * rows.array.itemsize))
+            own = {name: each.after(part * most * each.strides[0]) for name, each in rows.items()}
+            before = {"rotated": rotated.array, "suh": given["suh"], "silu": given["input_activation"] is not None}
+            before |= typed_arguments({"x": own.pop("x")})
+            call.launch(spec, {}, "al_exl3_rotate", tokens=count, k=k, notes=notes, **before)
+            launch_product(call, module_spec("gemm"), GEMM, count, {"out": sums, "x": rotated}, matrix)
+            after = {"sums": sums.array, "svh": given["svh"], "own_bias": given["own_bias"], **typed_arguments(own)}
+            call.launch(spec, {}, "al_exl3_finish", tokens=count, outputs=outputs, notes=notes, **after)

@@ -8,24 +8,16 @@ import numpy as np
 
 from . import exl3
 from . import trellis as coding
-from .arguments import dtype_name, shape_of
+from .arguments import check_array
 from .host import from_host, joined, to_host
 from .trellis import CODEBOOKS, SPAN, TILE, padded
 
 _OWNER = "Exl3Weight"
 
 
-def check_tensor(owner: str, name: str, array: Any, dtype: str, shape: tuple[int, ...] | None = None) -> None:
-    given = shape_of(owner, name, array)
-    if dtype_name(array.dtype) != dtype:
-        raise TypeError(f"{owner}: {name} must have dtype {dtype}, got {array.dtype}")
-    if shape is not None and given != shape:
-        raise ValueError(f"{owner}: {name} must have shape {shape}, got {given}")
-
-
 def check_trellis(owner: str, name: str, trellis: Any, codebook: str) -> tuple[int, int]:
     """Returns its outputs and its inputs, padding included."""
-    check_tensor(owner, name, trellis, "int16")
+    check_array(owner, name, trellis, ["int16"])
     shape = tuple(trellis.shape)
     if len(shape) != 3 or 0 in shape or shape[0] * TILE % SPAN or shape[1] * TILE % SPAN:
         raise ValueError(
@@ -57,10 +49,10 @@ class Exl3Weight:
         if codebook not in CODEBOOKS:
             raise ValueError(f"{_OWNER}: codebook must be one of {', '.join(CODEBOOKS)}, got {codebook!r}")
         whole = outputs, k = check_trellis(_OWNER, "trellis", trellis, codebook)
-        check_tensor(_OWNER, "suh", suh, "float16", (k,))
-        check_tensor(_OWNER, "svh", svh, "float16", (outputs,))
+        check_array(_OWNER, "suh", suh, ["float16"], (k,))
+        check_array(_OWNER, "svh", svh, ["float16"], (outputs,))
         if bias is not None:
-            check_tensor(_OWNER, "bias", bias, "float16", (outputs,))
+            check_array(_OWNER, "bias", bias, ["float16"], (outputs,))
         self.shape = whole if shape is None else tuple(map(operator.index, shape))
         if tuple(map(padded, self.shape)) != whole:
             raise ValueError(

@@ -5,13 +5,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..arrays.view import Host
 from . import exl3, int4
 from .arguments import dtype_name, shape_of
 from .exl3_weight import Exl3Stack, Exl3Weight
 from .fp8_weight import Fp8Weight
-from .host import Host, from_host, joined, to_host
+from .host import from_host, joined, to_host
 from .int4_weight import Int4Weight
-from .operands import least, parts_of
+from .operands import parts_of
+from .trace import least
 
 MOST_GEMM_SLOTS = 32768  # AL_GEMM_MOE_MOST_SLOTS
 _QUANTISED = (Fp8Weight, Int4Weight, Exl3Stack)
@@ -27,7 +29,7 @@ def _format(weight: Any) -> str:
         return "EXL3"
     if isinstance(weight, Int4Weight):
         return f"int4 in groups of {weight.group_size}"
-    return dtype_name(parts_of(weight)[0].dtype)
+    return dtype_name(parts_of(weight)[0].dtype) + " with scales" * isinstance(weight, Fp8Weight)
 
 
 def _stack(name: str, experts: Sequence[Sequence[Any]]) -> Any:

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from .arguments import dtype_name, shape_of
-from .host import Host, from_host, to_host
+from ..arrays.view import Host
+from .arguments import check_array, shape_of
+from .host import from_host, to_host
 
 FP8 = ("float8_e4m3fn", "float8_e4m3fnuz")
 FP8_BLOCK = 128
@@ -37,8 +38,7 @@ class Fp8Weight:
         self.shape = shape_of("Fp8Weight", "data", data)
         if isinstance(scale, float | int | np.floating):
             scale = from_host("Fp8Weight", np.full((*self.shape[:-2], 1), scale, np.float32), data)
-        if dtype_name(data.dtype) not in FP8:
-            raise TypeError(f"Fp8Weight: data must have dtype {' or '.join(FP8)}, got {data.dtype}")
+        check_array("Fp8Weight", "data", data, FP8)
         if len(self.shape) not in (2, 3):
             raise ValueError(f"Fp8Weight: data must be [outputs, K] or [experts, outputs, K], got shape {self.shape}")
         if fp8_scale_axes(self.shape, given := shape_of("Fp8Weight", "scale", scale)) is None:
@@ -46,8 +46,7 @@ class Fp8Weight:
                 f"Fp8Weight: scale must have one value, one for each output, or one for each 128 x 128 block of "
                 f"{self.shape}, got shape {given}"
             )
-        if dtype_name(scale.dtype) != "float32":
-            raise TypeError(f"Fp8Weight: scale must have dtype float32, got {scale.dtype}")
+        check_array("Fp8Weight", "scale", scale, ["float32"])
         self.data, self.scale = data, scale
 
     def map(self, function: Callable[[Any], Any]) -> Self:

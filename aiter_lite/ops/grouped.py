@@ -7,13 +7,13 @@ sorted row row_offset + r. A row that no expert has gives zeros.
 import math
 from typing import Any
 
+from ..arrays.dtypes import FLOATS
 from ..arrays.producers import finished
 from . import exl3
 from .arguments import dtype_name, shape_of
 from .exl3_weight import Exl3Stack
 from .experts import Experts
 from .op import Op
-from .tokens import ACTIVATION_DTYPES
 
 
 def _check(op: Op, experts: Experts, row_offset: int) -> None:
@@ -74,7 +74,7 @@ def grouped_gate_up(
         experts.gate_up,
         x,
         rows,
-        dtype if dtype in ACTIVATION_DTYPES else "float32",
+        dtype if dtype in FLOATS else "float32",
         options,
         out,
         workspace,

@@ -8,7 +8,8 @@ import numpy as np
 
 from ..arrays.device import stream_handle
 from ..arrays.dlpack import Borrowed
-from ..arrays.producers import Numpy, Producer, Torch
+from ..arrays.of_torch import Torch
+from ..arrays.producers import Numpy, Producer
 from ..errors import AiterLiteError
 from ..jit import targets
 from ..jit.config import helper_spec

@@ -8,14 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from .. import gpu_queries
 from ..arrays import dtypes
 from ..arrays.device import CPU, Device
-from ..arrays.producers import Shape, finished
-from ..arrays.view import View, compact, view
-from . import queries
+from ..arrays.producers import finished
+from ..arrays.view import Host, Shape, View, compact, extent, view
 from .arguments import IN, OUT, Kind, blame, convert, producer_for
-
-Host = np.ndarray[Any, Any]
 
 
 def _borrowed(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, int, object]:
@@ -29,14 +27,14 @@ def _settled(owner: str, name: str, kind: Kind, array: Any) -> tuple[View, objec
     """Likewise, once its stream is idle."""
     at, stream, borrowed = _borrowed(owner, name, kind, array)
     if at.device != CPU:
-        queries.synchronize(at.device, stream)
+        gpu_queries.synchronize(at.device, stream)
     return at, borrowed
 
 
 def _copy(device: Device, *copies: tuple[int, int, int]) -> None:
     """Each is where to, where from and its bytes."""
     if device != CPU:
-        queries.copy(device, (copy for copy in copies if copy[2]))
+        gpu_queries.copy(device, (copy for copy in copies if copy[2]))
     elif len(copies) > 1 and sum(size for _, _, size in copies) > 1 << 24:  # the time goes on page faults
         from concurrent.futures import ThreadPoolExecutor
 
@@ -63,11 +61,10 @@ def to_host(owner: str, name: str, array: Any) -> Host:
         return borrowed
     if 0 in at.shape:
         return np.empty(at.shape, dtypes.numpy_dtype(at.dtype))
-    reaches = [(length - 1) * stride for length, stride in zip(at.shape, at.strides, strict=True)]
-    before = -sum(min(reach, 0) for reach in reaches)
-    span = np.empty(sum(map(abs, reaches)) + at.itemsize, np.uint8)
-    _copy(at.device, (span.ctypes.data, at.pointer - before, span.size))
-    return np.ndarray(at.shape, dtypes.numpy_dtype(at.dtype), span, before, at.strides)
+    low, high = extent(at.shape, at.strides, at.itemsize)
+    span = np.empty(high - low, np.uint8)
+    _copy(at.device, (span.ctypes.data, at.pointer + low, span.size))
+    return np.ndarray(at.shape, dtypes.numpy_dtype(at.dtype), span, -low, at.strides)
 
 
 def _allocated(owner: str, like: Any, shape: Shape, dtype: str) -> tuple[Any, View]:
@@ -101,7 +98,7 @@ def joined(owner: str, name: str, arrays: Sequence[Any], shape: Shape) -> Any:
     """A new array like the first, with the elements of all in a row. They have one dtype, and fill it."""
     sources = [_borrowed(owner, name, IN, _detached(array)) for array in arrays]
     for device, stream in {(at.device, stream) for at, stream, _ in sources if at.device != CPU}:
-        queries.synchronize(device, stream)
+        gpu_queries.synchronize(device, stream)
     made, to = _allocated(owner, arrays[0], shape, sources[0][0].dtype)
     copies, kept, end = [], [], to.pointer
     for array, (at, _, _) in zip(arrays, sources, strict=True):

@@ -6,9 +6,11 @@ columns 0, 2, 4, 6, 1, 3, 5, 7, so that one mask gives two neighbours. A group's
 point in the 5 lowest bits. Those words are held as [rows / 16, groups, 16], so that a tile finds its own together.
 """
 
+from typing import Any
+
 import numpy as np
 
-from .host import Host
+from ..arrays.view import Host
 
 BLOCK = 128
 SCALE_ROWS = 16
@@ -55,3 +57,10 @@ def dequantize(codes: Host, groups: Host, k: int, group_size: int, order: Host |
 def shift_of(group_size: int) -> int:
     """From a column to its group."""
     return 31 if group_size == PER_CHANNEL else group_size.bit_length() - 1
+
+
+def packed_shapes(rows: Any, k: Any, group_size: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of the codes and of the groups. The lengths may be traced."""
+    count = (k + (1 << shift_of(group_size)) - 1) // (1 << shift_of(group_size))
+    tiles = (rows + SCALE_ROWS - 1) // SCALE_ROWS
+    return (rows, (k + BLOCK - 1) // BLOCK * 16), (tiles, count, SCALE_ROWS)

@@ -6,13 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..arrays.dtypes import FLOATS
 from ..arrays.producers import finished
+from ..arrays.view import Host
 from . import int4
-from .arguments import shape_of
-from .host import Host, allocate, described, from_host, to_host
-from .repack import Matrix, Nibbles, packed_shapes, quantize_into, repack_into
+from .arguments import check_array, shape_of
+from .host import allocate, described, from_host, to_host
+from .int4 import packed_shapes
+from .repack import Matrix, Nibbles, quantize_into, repack_into
 
-_FLOATS, _WORDS = ("float16", "bfloat16", "float32"), ("int32", "uint32")
+_WORDS = ("int32", "uint32")
 
 
 class Int4Weight:
@@ -26,6 +29,13 @@ class Int4Weight:
         self.codes, self.groups, self.order = codes, groups, order
         self.shape = (*shape_of("Int4Weight", "codes", codes)[:-1], operator.index(k))
         self.group_size = _group_size("Int4Weight", group_size)
+        if len(self.shape) not in (2, 3) or self.shape[-1] < 0:
+            raise ValueError(f"Int4Weight: it must be [outputs, K] or [experts, outputs, K], got shape {self.shape}")
+        *stack, rows, k = self.shape
+        shapes = *packed_shapes(rows, k, self.group_size), (k,)
+        for name, array, shape in zip(("codes", "groups", "order"), (codes, groups, order), shapes, strict=True):
+            if array is not None or name != "order":
+                check_array("Int4Weight", name, array, ["int32"], (*stack, *shape))
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         """The weight with `function` applied to each of its arrays: to move it to a device, say."""
@@ -42,7 +52,7 @@ class Int4Weight:
     def quantize(cls, weight: Any, group_size: int, *, symmetric: bool = False) -> Self:
         """Rounds a float [outputs, K] to nearest, with a zero point for each group unless `symmetric`."""
         owner = "Int4Weight.quantize"
-        values, size = _matrix(owner, "weight", weight, _FLOATS), _group_size(owner, group_size)
+        values, size = _matrix(owner, "weight", weight, FLOATS), _group_size(owner, group_size)
         if 0 in values.shape:
             raise ValueError(f"{owner}: weight must be finite and not empty, got {values.shape}")
         made = [allocate(owner, weight, shape, "int32") for shape in packed_shapes(*values.shape, size)]
@@ -69,7 +79,7 @@ class Int4Weight:
         if checkpoint_format not in ("gptq", "gptq_v2"):
             raise ValueError(f'{owner}: checkpoint_format must be "gptq" or "gptq_v2", got {checkpoint_format!r}')
         codes = Nibbles(_matrix(owner, "qweight", qweight).T)
-        steps = _matrix(owner, "scales", scales, _FLOATS, columns=codes.shape[0]).T
+        steps = _matrix(owner, "scales", scales, FLOATS, columns=codes.shape[0]).T
         words = _matrix(owner, "qzeros", qzeros, rows=steps.shape[1], columns=-(-codes.shape[0] // 8))
         zeros = Nibbles(words.T, down=True), int(checkpoint_format == "gptq")
         return cls._packed(owner, codes, codes.shape[1], steps, zeros, "g_idx", g_idx, group_size)
@@ -79,7 +89,7 @@ class Int4Weight:
         """The GEMM layout. `group_size` is needed if it does not divide K."""
         owner = "Int4Weight.from_awq"
         codes = Nibbles(_matrix(owner, "qweight", qweight).T, down=True, interleaved=True)
-        steps = _matrix(owner, "scales", scales, _FLOATS, columns=codes.shape[0]).T
+        steps = _matrix(owner, "scales", scales, FLOATS, columns=codes.shape[0]).T
         words = _matrix(owner, "qzeros", qzeros, rows=steps.shape[1], columns=codes.shape[0] // 8)
         return cls._packed(
             owner, codes, codes.shape[1], steps, (codes._replace(words=words.T), 0), "", None, group_size
@@ -106,7 +116,7 @@ class Int4Weight:
             shape = tuple(map(operator.index, given))
             if len(shape) != 2 or (shape[0], -(-shape[1] // 8) * 8) != codes.shape:
                 raise ValueError(f"{owner}: weight_shape must be {codes.shape}, or up to 7 columns fewer, got {shape}")
-        steps = _matrix(owner, "weight_scale", weight_scale, _FLOATS, rows=shape[0])
+        steps = _matrix(owner, "weight_scale", weight_scale, FLOATS, rows=shape[0])
         zeros: tuple[Nibbles | None, int] = None, 8
         if weight_zero_point is not None:
             words = _matrix(

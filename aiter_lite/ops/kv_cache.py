@@ -9,13 +9,12 @@ import numpy as np
 from ..arrays.dtypes import numpy_dtype
 from ..arrays.producers import finished
 from ..jit.config import module_spec, suggestion
-from .arguments import IN, OPTIONAL_OUT, OUT, dtype_name, shape_of
+from .arguments import IN, OPTIONAL_OUT, OUT, check_array, shape_of
 from .array import Array
 from .host import from_host
 from .kv_formats import FORMATS, GROUP_SIZES, HEAD_SIZES, Format, Plane
 from .kv_operands import CACHE_PARAMETERS, MOST_SLOTS, checked_cache, checked_integers
 from .op import Op
-from .operands import check_apart
 from .plan import Call
 
 _OWNER, _SCALES = "PagedKVCache", ("k_scale", "v_scale")
@@ -31,7 +30,8 @@ def _plan_transfer(call: Call, *, key: Array, value: Array, slot_mapping: Array,
     for array in key, value:
         call.check_dtype(array, "float32" if reads else key.dtype)
         call.check_shape(array, (tokens, cache.heads, cache.head_size))
-    check_apart(call, [key, value] if reads else [])
+    if reads:
+        call.check_apart(key, value)
     call.launch(
         module_spec("attention"),
         cache.variant,
@@ -98,11 +98,6 @@ def views_of(memory: Any, name: str, slots: int, heads: int, head_size: int, gro
     ]
 
 
-def _check_dtype(role: str, array: Any, allowed: tuple[str, ...], name: str) -> None:
-    if dtype_name(array.dtype) not in allowed:
-        raise TypeError(f"{_OWNER}: {role} must have dtype {' or '.join(allowed)} for {name}, got {array.dtype}")
-
-
 def _fp8_scale(role: str, scale: Any, key: Any) -> Any:
     if scale is None or isinstance(scale, numbers.Real):
         limits, value = np.finfo(np.float32), 1.0 if scale is None else float(scale)
@@ -111,7 +106,7 @@ def _fp8_scale(role: str, scale: Any, key: Any) -> Any:
         return from_host(_OWNER, np.full(1, value, np.float32), key)
     if (shape := shape_of(_OWNER, role, scale)) not in ((), (1,), (key.shape[2],)):
         raise ValueError(f"{_OWNER}: {role} must have one value, or one for each of {key.shape[2]} heads, got {shape}")
-    _check_dtype(role, scale, ("float32",), "fp8")
+    check_array(_OWNER, role, scale, ("float32",))
     return scale
 
 
@@ -168,7 +163,7 @@ class PagedKVCache:
                 f"got {shape} and {tuple(value.shape)}"
             )
         for role, array in ("key", key), ("value", value):
-            _check_dtype(role, array, form.code_dtypes, name)
+            check_array(_OWNER, role, array, form.code_dtypes)
         self.num_blocks, self.block_size, self.num_kv_heads = shape[:3]
         self.head_size, group = shape[3] * (2 if form.bits == 4 else 1), None
         if form.is_fp8:
@@ -184,7 +179,7 @@ class PagedKVCache:
                     f"{_OWNER}: k_scale and v_scale must have shape {wanted}, got {given[0]} and {given[1]}"
                 )
             for role, scale in zip(_SCALES, scales, strict=True):
-                _check_dtype(role, scale, form.scale_dtypes, name)
+                check_array(_OWNER, role, scale, form.scale_dtypes)
         self.group_size = _check_sizes(name, *shape[:3], self.head_size, group) or None
         self.bytes_per_block = form.planes(*shape[1:3], self.head_size, self.group_size or 0)[1]
         self.format, self.key, self.value, (self.k_scale, self.v_scale) = name, key, value, scales

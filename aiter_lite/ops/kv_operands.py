@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from ..arrays.dtypes import HALVES
 from .arguments import IN, OPTION, OPTIONAL_IN
 from .array import Array
 from .kv_formats import FORMATS, GROUP_SIZES, HEAD_SIZES
-from .operands import DTYPES, broadcast_strides
 from .plan import Call
 from .trace import Int, Sym
 
@@ -30,7 +30,7 @@ class Checked(NamedTuple):
 
 
 def _byte_strides(array: Array | None, rank: int = 4) -> list[Int]:
-    own = [stride * array.itemsize for stride in broadcast_strides(array)] if array else []
+    own = [stride * array.itemsize for stride in array.broadcast_strides] if array else []
     return [*own, *[0] * (rank - len(own))]
 
 
@@ -40,7 +40,7 @@ def checked_cache(call: Call, model: Array | None) -> Checked:
     key, value, k_scale, v_scale, k_factors, v_factors, name = (call.arguments[each] for each in CACHE_PARAMETERS)
     form = FORMATS[name]
     if model:
-        call.check_dtype(model, *(form.code_dtypes if form.bits == 16 else DTYPES))
+        call.check_dtype(model, *(form.code_dtypes if form.bits == 16 else HALVES))
     if len(key.shape) != 4 or (head_size := int(key.shape[3]) * (2 if form.bits == 4 else 1)) not in HEAD_SIZES:
         raise call.error(key.name, f"be [blocks, slots, heads, D], with D one of {HEAD_SIZES}", key.shape)
     blocks, slots, heads, _ = key.shape
@@ -62,7 +62,7 @@ def checked_cache(call: Call, model: Array | None) -> Checked:
             raise call.error(factors.name, f"have one value, or one for each of {heads} heads", factors.shape)
         scale_strides[side] = [0, 0, *_byte_strides(factors, 2)]
     layout = [blocks, slots, heads, group_size.bit_length() - 1, *_byte_strides(key), *_byte_strides(value)]
-    dtype = model.dtype if model else key.dtype if form.bits == 16 else DTYPES[1]
+    dtype = model.dtype if model else key.dtype if form.bits == 16 else HALVES[1]
     return Checked(
         heads,
         head_size,

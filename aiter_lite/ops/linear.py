@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..arrays.dtypes import FLOATS, HALVES
 from ..arrays.producers import finished
 from ..jit.config import ModuleSpec, module_spec
 from . import capture, exl3
@@ -12,8 +13,9 @@ from .array import Array
 from .exl3_weight import Exl3Weight
 from .fp8_weight import FP8
 from .op import Op
-from .operands import DTYPES, WHOLE, Weight, check_workspace, checked_weight, layout, parts_of, weight_parameters
+from .operands import WHOLE, Weight, checked_weight, parts_of, weight_parameters
 from .plan import Call, target_of
+from .product import launch_product
 from .tokens import broadcast, linear_rows
 from .trace import Int, Sym
 
@@ -74,63 +76,35 @@ def workspace_bytes(tokens: int, outputs: int, k: int, prepares: bool = False) -
 def plan(
     call: Call,
     *,
-    out: Array,
     x: Array,
-    bias: Array | None,
     x_scale: Array | None,
     input_activation: str | None,
-    out_gate: Array | None,
     workspace: Array | None,
     spec: ModuleSpec | None = None,
     choice: Sequence[Sym] | None = None,
     **_: Any,
 ) -> None:
     """The tuner gives `spec`, with its candidates built in, and the `choice` among them."""
-    call.check_dtype(x, *DTYPES, "float32", *FP8)
-    if input_activation and x.dtype not in DTYPES:
+    call.check_dtype(x, *FLOATS, *FP8)
+    if input_activation and x.dtype not in HALVES:
         raise call.error("input_activation", 'be None, or "silu" for a 16-bit x', repr(input_activation))
     if x.dtype in FP8 and call.arguments["weight"].dtype not in FP8:
         raise call.error("x", "be float16 or bfloat16 unless the weight is an Fp8Weight", x.dtype, TypeError)
     if x.dtype == "float32" and call.arguments["weight_scale"]:
         raise call.error("x", "be float16 or bfloat16 for a quantised weight", x.dtype, TypeError)
-    weight = checked_weight(call, "weight", ("outputs", "K"), DTYPES[1] if x.dtype in FP8 else x.dtype)
+    weight = checked_weight(call, "weight", ("outputs", "K"), HALVES[1] if x.dtype in FP8 else x.dtype)
     outputs, k = weight.shape
     scale_strides, shift = _x_scales(call, x, x_scale) if x.shape else ([], 0)
     dtype, runs = linear_rows(call, outputs, k, x_scale=(x_scale, scale_strides))
     if workspace:
-        check_workspace(call, workspace, 0)
+        call.check_workspace(workspace, 0)
+    variant = {"dtype": dtype, "weight": "w8a8" if x_scale else "float32" if x.dtype == "float32" else weight.kind}
     for tokens, rows in runs:
         many = _takes_gemm(call, tokens, weight, bool(input_activation or weight.order), workspace)
         module = spec or module_spec("gemm" if many else "skinny_gemm")
-        call.launch(
-            module,
-            {"dtype": dtype, "weight": "w8a8" if x_scale else "float32" if x.dtype == "float32" else weight.kind},
-            "al_gemm" if module.name == "gemm" else "al_linear",
-            tokens=tokens,
-            outputs=outputs,
-            k=k,
-            **{name: own.array for name, own in rows.items()},
-            out_strides=rows["out"].strides,
-            out_is_float32=out.dtype == "float32",
-            x_layout=layout(
-                [rows["x"].strides[0] * (tokens != 1), x.strides[-1]],
-                rows["x_scale"].strides,
-                (0, shift),
-                x.dtype,
-                bool(x_scale and x_scale.itemsize == 1),
-            ),
-            weight=weight.data,
-            weight_scale=weight.scale,
-            weight_layout=weight.layout,
-            order=weight.order,
-            bias_strides=rows["bias"].strides,
-            bias_is_float32=bool(bias and bias.dtype == "float32"),
-            gate_stride=rows["gate"].strides[0],
-            gate_is_float32=bool(out_gate and out_gate.dtype == "float32"),
-            silu=input_activation is not None,
-            workspace=workspace,
-            workspace_bytes=workspace.nbytes if workspace else 0,
-            choice=choice,
+        silu = input_activation is not None
+        launch_product(
+            call, module, variant, tokens, rows, weight, x_shift=shift, silu=silu, workspace=workspace, choice=choice
         )
 
 
@@ -138,14 +112,11 @@ _linear = Op("linear", plan, **PARAMETERS)
 _wv_split_k = Op("wvSplitK", plan, **PARAMETERS, cu_count=INT)
 
 
-_RESULT_DTYPES = (*DTYPES, "float32")
-
-
 def _result_dtype(x: Any, bias: Any, asked: str | None) -> str:
     """Whatever is wrong with the arguments is left for the planner to say."""
-    if asked in _RESULT_DTYPES:
+    if asked in FLOATS:
         return asked
-    if (own := dtype_name(getattr(x, "dtype", ""))) in _RESULT_DTYPES:
+    if (own := dtype_name(getattr(x, "dtype", ""))) in FLOATS:
         return own
     return "float16" if dtype_name(getattr(bias, "dtype", "")) == "float16" else "bfloat16"
 
@@ -153,7 +124,8 @@ def _result_dtype(x: Any, bias: Any, asked: str | None) -> str:
 def _allocated(
     op: Op, x: Any, weight: Any, dtype: str, prepares: int, out: Any, workspace: Any, stream: Any
 ) -> tuple[Any, Any]:
-    """The output, and the workspace if the call has a use for one. It `prepares` 0, 1 or 2 columns for each of K."""
+    """The output, and the workspace if the call has a use for one. It `prepares` 0, 1 or 2 columns of x for each
+    of K; for EXL3, that is whether it may decode the layer there."""
     try:
         *leading, k = x.shape
         outputs = weight.shape[0]
@@ -165,7 +137,8 @@ def _allocated(
     if workspace is None:
         tokens = math.prod(leading)
         if op is exl3.linear_op:
-            workspace = op.scratch(x, "x", stream, weight.workspace_bytes(tokens))
+            size = (exl3.linear_workspace_bytes if prepares else exl3.workspace_bytes)(tokens, *weight.shape)
+            workspace = op.scratch(x, "x", stream, size)
         elif prepares or not capture.is_fixed(tokens) or tokens > FEW_TOKENS:
             workspace = op.scratch(
                 x, "x", stream, workspace_bytes(tokens, outputs, k // max(prepares, 1), prepares > 0)
@@ -198,7 +171,7 @@ def linear(
     if isinstance(weight, Exl3Weight):
         if x_scale is not None:
             raise ValueError("linear: x_scale must be None for an Exl3Weight, which takes no fp8 x")
-        out, workspace = _allocated(exl3.linear_op, x, weight, dtype, 0, out, workspace, stream)
+        out, workspace = _allocated(exl3.linear_op, x, weight, dtype, path is None, out, workspace, stream)
         layer = weight.trellis, weight.suh, weight.svh, weight.bias, weight.codebook, *weight.shape
         exl3.linear_op.call(stream, out, x, *layer, bias, asked, input_activation, out_gate, path, workspace)
         return finished(out)

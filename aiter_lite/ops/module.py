@@ -90,10 +90,10 @@ def preload(*modules: str | Module, device: object) -> None:
     target = target_of(where)
     requests = []
     for module in modules or Config(BUILTIN_CONFIG).names():
-        if isinstance(module, Module):
-            requests += [Request(module._spec, variant, target) for variant in module._variants]
-        else:
-            requests += [Request(module_spec(module), variant, target) for variant in module_spec(module).variants()]
+        spec = module._spec if isinstance(module, Module) else module_spec(module)
+        variants = module._variants if isinstance(module, Module) else spec.variants()
+        requests += [Request(spec, variant, target) for variant in variants]
+        requests += [Request(other, variant, target) for other, variant in spec.used() if other.supports(target)]
     *libraries, helper_library = load([*requests, helper.request()])
     helper.start(helper_library)
     for library in libraries:

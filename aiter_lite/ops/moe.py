@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from ..jit.config import ModuleSpec, module_spec
+from ..arrays.dtypes import HALVES
+from ..jit.config import module_spec
 from . import exl3
 from .arguments import FLOAT, IN, OPTION, OUT, shape_of
 from .array import Array
@@ -11,7 +12,7 @@ from .exl3_weight import Exl3Stack
 from .experts import Experts, workspace_bytes
 from .linear import FEW_TOKENS
 from .op import Op
-from .operands import DTYPES, check_workspace, checked_weight, layout, parts_of, weight_parameters
+from .operands import checked_weight, layout, parts_of, weight_parameters
 from .plan import Call
 from .tokens import checked_activation, moe_rows
 from .trace import Real
@@ -27,17 +28,16 @@ def _plan(
     topk_weights: Array,
     limit: Real,
     workspace: Array,
-    spec: ModuleSpec | None = None,
     **_: Any,
 ) -> None:
-    call.check_dtype(x, *DTYPES)
+    call.check_dtype(x, *HALVES)
     up = checked_weight(call, "gate_up", ("experts", "2 * inner", "hidden"), x.dtype)
     down = checked_weight(call, "down", ("experts", "hidden", "inner"), x.dtype)
     (count, hidden, inner), leading = down.shape, x.shape[:-1]
     if up.shape != (count, 2 * inner, hidden) or up.kind != down.kind:
         raise call.error("gate_up", f"be {down.kind} of shape {(count, 2 * inner, hidden)}", f"{up.kind} of {up.shape}")
     (top_k, runs), activation = moe_rows(call, hidden), checked_activation(call)
-    check_workspace(call, workspace, workspace_bytes(top_k * math.prod(leading), hidden, inner, count))
+    call.check_workspace(workspace, workspace_bytes(top_k * math.prod(leading), hidden, inner, count))
     for tokens, rows in runs:
         weights = {
             name + suffix: value
@@ -46,7 +46,7 @@ def _plan(
         }
         slots = tokens * top_k
         many = (tokens > FEW_TOKENS) & ((slots > MOST_SLOTS) | (slots > 8 * count))
-        module = spec or module_spec("gemm" if many else "skinny_gemm")
+        module = module_spec("gemm" if many else "skinny_gemm")
         call.launch(
             module,
             {"dtype": x.dtype, "weight": up.kind},

@@ -9,8 +9,10 @@ import numpy as np
 
 from ..arrays.device import stream_handle
 from ..arrays.dlpack import Borrowed
-from ..arrays.producers import Producer, Shape, Symbolic, Torch, finished, producer_of
-from ..arrays.view import view
+from ..arrays.libraries import producer_of
+from ..arrays.of_torch import Symbolic, Torch
+from ..arrays.producers import Producer, finished
+from ..arrays.view import Shape, view
 from . import capture, helper
 from .arguments import COMPLAINTS, IN, Kind, blame, blamed, convert, producer_for, wrong_type
 from .plan import Call, Plan
@@ -75,7 +77,7 @@ class Op:
                     return producer.empty_like(like)
                 return producer.empty(like, shape, dtype) if dtype else producer.empty_as(like, shape)
         except COMPLAINTS as error:
-            raise self._allocation_error(name, error) from error
+            raise blamed(self.name, name, error) from error
         with self._allocating_for(like, name, stream):
             return self.empty(like, name, None, shape, dtype)
 
@@ -87,7 +89,7 @@ class Op:
             if stream is None:
                 return producer.scratch(like, size)
         except COMPLAINTS as error:
-            raise self._allocation_error(name, error) from error
+            raise blamed(self.name, name, error) from error
         with self._allocating_for(like, name, stream):
             return self.scratch(like, name, None, size)
 
@@ -96,10 +98,6 @@ class Op:
             stream_handle(stream)
         with blame(self.name, name):
             return (producer_of(type(like)) or _other_producer(like)).allocating_for(like, stream)
-
-    def _allocation_error(self, name: str, error: Exception) -> Exception:
-        """torch's lack of memory is a RuntimeError, and callers catch it."""
-        return error if "OutOfMemory" in type(error).__name__ else blamed(self.name, name, error)
 
     @capture.traced_as(capture.call_into_new)
     def call_into_new(self, like: A, name: str, stream: object, *values: Any) -> A:

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import int4, overlap
+from . import int4
 from .arguments import IN, INT, OPTIONAL_IN, Kind
 from .array import Array
 from .fp8_weight import FP8, Fp8Weight, fp8_scale_axes
+from .int4 import packed_shapes
 from .int4_weight import Int4Weight
 from .plan import Call
-from .repack import packed_shapes
 from .trace import Int, Sym
 
-DTYPES = ("float16", "bfloat16")
 MOST_LENGTH = 1 << 29
 WHOLE = 31  # a shift that gives every row, or every column, the same scale
 
@@ -46,15 +45,6 @@ def layout(
     return [*[0, 0, 0, *strides][-3:], *[0, 0, 0, *scale_strides][-3:], *shifts, int(dtype.endswith("fnuz")), int(e8m0)]
 
 
-def broadcast_strides(array: Array) -> list[Sym]:
-    return [stride * (length != 1) for length, stride in zip(array.shape, array.strides, strict=True)]
-
-
-def least(a: Any, b: int) -> Any:
-    """Of an integer that may be traced."""
-    return a.min(b) if isinstance(a, Sym) else min(a, b)
-
-
 class Weight(NamedTuple):
     kind: str  # the variant's
     shape: tuple[Sym, ...]
@@ -74,15 +64,15 @@ def checked_weight(call: Call, name: str, axes: Sequence[str], dtype: str) -> We
         if data.dtype != dtype:
             wanted = f"have dtype {dtype}, as x has, or be an Fp8Weight, an Int4Weight or an Exl3Weight"
             raise call.error(name, wanted, data.dtype, TypeError)
-        kind, fields = "dense", layout(broadcast_strides(data))
+        kind, fields = "dense", layout(data.broadcast_strides)
     elif data.dtype in FP8:
         call.check_dtype(scale, "float32")
         if (blocks := fp8_scale_axes(shape, scale.shape)) is None:
             raise call.error(scale.name, f"fit a weight of shape {shape}", f"shape {scale.shape}")
-        strides: list[Int] = [*broadcast_strides(scale), *[0] * (len(shape) - len(scale.shape))]
+        strides: list[Int] = [*scale.broadcast_strides, *[0] * (len(shape) - len(scale.shape))]
         kind, fields = (
             "fp8",
-            layout(broadcast_strides(data), strides, (7 * blocks[0], 7 if blocks[1] else WHOLE), data.dtype),
+            layout(data.broadcast_strides, strides, (7 * blocks[0], 7 if blocks[1] else WHOLE), data.dtype),
         )
     else:
         shape = (*shape[:-1], k)
@@ -101,22 +91,7 @@ def checked_weight(call: Call, name: str, axes: Sequence[str], dtype: str) -> We
             if not order.contiguous:
                 raise call.error(order.name, "be contiguous", f"strides {order.strides}")
         shifts = 0, int4.shift_of(int(group))
-        kind, fields = "int4", layout(broadcast_strides(data), [*scale.strides[:-2], int4.SCALE_ROWS], shifts)
+        kind, fields = "int4", layout(data.broadcast_strides, [*scale.strides[:-2], int4.SCALE_ROWS], shifts)
     if any(length > MOST_LENGTH for length in shape):
         raise call.error(name, f"have no axis longer than {MOST_LENGTH}", f"shape {shape}")
     return Weight(kind, shape, data, scale, order, fields)
-
-
-def check_apart(call: Call, outputs: Sequence[Array | None], but: Array | None = None) -> None:
-    """Other ops may work in place. A product reads each input many times."""
-    for output in filter(None, outputs):
-        for other in call.arguments.values():
-            differs = isinstance(other, Array) and other is not output and other is not but
-            if differs and output.size and overlap.are_same_view(output, other):
-                raise call.error(output.name, f"not overlap {other.name}", "the same view")
-
-
-def check_workspace(call: Call, workspace: Array, needed: Int) -> None:
-    if not workspace.contiguous or workspace.nbytes < needed or (workspace.size and workspace.pointer % 16):
-        got = f"{workspace.nbytes} bytes with strides {workspace.strides} at {workspace.pointer.value:#x}"
-        raise call.error("workspace", f"be at least {needed} contiguous bytes, aligned to 16", got)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,6 +122,22 @@ class Call:
         if array.shape != shape:
             raise self.error(array.name, f"have shape {shape}", array.shape)
 
+    def check_apart(self, *outputs: Array | None, among: Iterable[object] | None = None) -> None:
+        """Refuses work in place, on any other argument or on those `among`."""
+        for output, other in itertools.product(filter(None, outputs), self._arrays if among is None else among):
+            if (
+                isinstance(other, Array)
+                and other is not output
+                and output.size
+                and overlap.are_same_view(output, other)
+            ):
+                raise self.error(output.name, f"not overlap {other.name}", "the same view")
+
+    def check_workspace(self, workspace: Array, needed: Int) -> None:
+        if not workspace.contiguous or workspace.nbytes < needed or (workspace.size and workspace.pointer % 16):
+            got = f"{workspace.nbytes} bytes with strides {workspace.strides} at {workspace.pointer.value:#x}"
+            raise self.error("workspace", f"be at least {needed} contiguous bytes, aligned to 16", got)
+
     def launch(self, spec: ModuleSpec, variant: Variant, function: str, /, **arguments: Any) -> None:
         """Adds a call of a module's C function. Arguments go by the header's names; the stream is filled in."""
         prototype = interface(spec)[function]
@@ -205,7 +221,8 @@ class Call:
             owners = [loaded for loaded in libraries for _ in range(3)]
             returns = [kind for result in returns for kind in ("void", result, "status")]
 
-        constants, code = self.trace.program()
+        with blame(self.op, "the arrays"):
+            constants, code = self.trace.program()
         written = sum(
             1 << index for index, name in enumerate(self.arguments) if any(name == out.name for out in self._outputs)
         )

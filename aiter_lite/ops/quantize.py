@@ -16,7 +16,7 @@ from .arguments import FLAG, IN, INT, OPTION, OUT
 from .array import Array
 from .op import Op
 from .plan import Call, target_of
-from .rmsnorm import check_input, check_not_in_place
+from .rmsnorm import check_input
 from .trace import Int, Sym
 
 # As in csrc/include/aiter_lite/rmsnorm.h.
@@ -45,7 +45,7 @@ def quantiser_arguments(
     if group and n % group:
         raise call.error("group_size", f"divide the row length {n}", group)
     call.check_shape(out, (*leading, n // 2 if fp4 else n))
-    check_not_in_place(call, scale, *call.arguments.values())
+    call.check_apart(scale)
 
     tiled = e8m0 and shuffle_scale and group == 32
     return {

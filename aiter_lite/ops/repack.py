@@ -36,13 +36,6 @@ class Nibbles(NamedTuple):
         return self.words.array, (*self.words.strides, int(self.down), int(self.interleaved))
 
 
-def packed_shapes(rows: Any, k: Any, group_size: int) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Of the codes and of the groups. The lengths may be traced."""
-    count = (k + (1 << int4.shift_of(group_size)) - 1) // (1 << int4.shift_of(group_size))
-    tiles = (rows + int4.SCALE_ROWS - 1) // int4.SCALE_ROWS
-    return (rows, (k + int4.BLOCK - 1) // int4.BLOCK * 16), (tiles, count, int4.SCALE_ROWS)
-
-
 @functools.cache
 def _module() -> Module:
     return load_module("repack")

@@ -7,8 +7,8 @@ does. `gemma_norm` multiplies by weight + 1.
 
 from typing import Any, TypeVar
 
+from ..arrays.dtypes import FLOATS
 from ..jit.config import module_spec
-from . import overlap
 from .arguments import FLAG, FLOAT, IN, OUT
 from .array import Array
 from .op import Op
@@ -18,21 +18,13 @@ from .trace import Real
 A = TypeVar("A")
 
 
-DTYPES = ("float16", "bfloat16", "float32")
 MODES = {"weight": IN, "epsilon": FLOAT, "use_model_sensitive_rmsnorm": FLAG, "gemma_norm": FLAG}
 
 
 def check_input(call: Call, input: Array) -> None:
-    call.check_dtype(input, *DTYPES)
+    call.check_dtype(input, *FLOATS)
     if not input.shape:
         raise call.error(input.name, "have at least one axis", "a 0-d array")
-
-
-def check_not_in_place(call: Call, output: Array, *others: object) -> None:
-    """For an output that may be written before these arguments are read. Every op refuses other overlaps."""
-    for other in others:
-        if isinstance(other, Array) and other is not output and output.size and overlap.are_same_view(output, other):
-            raise call.error(output.name, f"not overlap {other.name}", "the same view")
 
 
 def norm_arguments(
@@ -57,7 +49,7 @@ def norm_arguments(
         call.check_dtype(array, input.dtype)
         call.check_shape(array, input.shape)
     if residual_out and len(input.shape) == 1:
-        check_not_in_place(call, residual_out, weight, call.arguments.get("xscale"))
+        call.check_apart(residual_out, among=[weight, call.arguments.get("xscale")])
     if not epsilon.is_finite_and_not_negative():
         raise call.error("epsilon", "be finite and not negative", epsilon.value)
     return {

@@ -1,52 +1,61 @@
 """The operands of `linear` and `moe` that have a row for each token, whatever the weights are."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from ..arrays.dtypes import FLOATS, HALVES
 from .array import Array
-from .operands import DTYPES, broadcast_strides, check_apart
 from .plan import Call
 from .trace import Int, Sym
 
+MOST_RUNS = 512  # each is a launch, and takes some of a plan's registers
 MOST_CHOICES = 512  # of a token
 ACTIVATIONS = ("silu", "silu_then_clamp", "gpt_oss")  # in the order of the C ABI
-ACTIVATION_DTYPES = (*DTYPES, "float32")  # likewise
 
 
 class Rows(NamedTuple):
     array: Array | None  # from its first token on
     strides: list[Int]
 
+    @property
+    def is_float32(self) -> bool:
+        return bool(self.array and self.array.dtype == "float32")
 
-Run = tuple[Int, dict[str, Rows]]
-Runs = list[Run]
-
-
-def token_runs(leading: Sequence[Sym], operands: Mapping[str, tuple[Array | None, Sequence[Int]]]) -> Runs:
-    """So many tokens at a time as are evenly spaced in every operand. Nearly always the leading axes merge into one."""
-    axes = [axis for axis in range(len(leading)) if len(leading) == 1 or leading[axis] != 1]
-    steps = {name: strides[axes[-1]] if axes else 0 for name, (_, strides) in operands.items()}
-    tokens: Int = leading[axes.pop()] if axes else 1
-    while axes and all(strides[axes[-1]] == steps[name] * tokens for name, (_, strides) in operands.items()):
-        tokens = tokens * leading[axes.pop()]
-
-    def runs(outer: list[int], arrays: dict[str, Array | None]) -> Iterator[Run]:
-        if not outer:
-            yield tokens, {name: Rows(array, [steps[name], operands[name][1][-1]]) for name, array in arrays.items()}
-            return
-        for index in range(leading[outer[0]]):
-            moved = {
-                name: array and array.after(operands[name][1][outer[0]] * index * array.itemsize)
-                for name, array in arrays.items()
-            }
-            yield from runs(outer[1:], moved)
-
-    return [*runs(axes, {name: array for name, (array, _) in operands.items()})]
+    def after(self, elements: Int) -> "Rows":
+        return self._replace(array=self.array and self.array.after(elements * self.array.itemsize))
 
 
-def typed_layout(rows: Rows) -> list[Int]:
-    """For a module that takes dtypes as arguments."""
-    return [*rows.strides, ACTIVATION_DTYPES.index(rows.array.dtype) if rows.array else 0]
+Runs = list[tuple[Int, dict[str, Rows]]]
+
+
+def token_runs(call: Call, leading: Sequence[Sym], operands: Mapping[str, tuple[Array | None, Sequence[Int]]]) -> Runs:
+    """So many tokens at a time as are evenly spaced in every operand. Nearly always the leading axes merge into one.
+    If they do not, runs go along the longest."""
+    merged: list[tuple[Int, int]] = []  # lengths, and the axes of their strides
+    for axis in reversed([axis for axis in range(len(leading)) if len(leading) == 1 or leading[axis] != 1]):
+        if merged and all(own[axis] == own[merged[-1][1]] * merged[-1][0] for _, own in operands.values()):
+            merged[-1] = merged[-1][0] * leading[axis], merged[-1][1]
+        else:
+            merged.append((leading[axis], axis))
+    tokens, along = merged.pop(max(range(len(merged)), key=lambda i: merged[i][0])) if merged else (1, None)
+    runs = [{name: Rows(a, [0 if along is None else own[along], own[-1]]) for name, (a, own) in operands.items()}]
+    if (count := math.prod(int(length) for length, _ in merged)) > MOST_RUNS:
+        raise call.error("x", f"have, like the result, rows that fall in at most {MOST_RUNS} evenly spaced runs", count)
+    for length, axis in merged:
+        steps, last, runs = {name: own[axis] for name, (_, own) in operands.items()}, runs, []
+        for _ in range(length):
+            runs, last = runs + last, [{name: rows.after(steps[name]) for name, rows in run.items()} for run in last]
+    return [(tokens, run) for run in runs]
+
+
+def typed_arguments(run: Mapping[str, Rows]) -> dict[str, Any]:
+    """Each one's array and layout, for a module that takes dtypes as arguments."""
+    layouts = {
+        f"{name}_layout": [*rows.strides, FLOATS.index(rows.array.dtype) if rows.array else 0]
+        for name, rows in run.items()
+    }
+    return {name: rows.array for name, rows in run.items()} | layouts
 
 
 def broadcast(call: Call, array: Array | None, shape: Sequence[Int], per_token: bool = False) -> list[Int]:
@@ -54,7 +63,7 @@ def broadcast(call: Call, array: Array | None, shape: Sequence[Int], per_token: 
     if array is None:
         return [0] * len(shape)
     lengths: list[Int] = [*array.shape]
-    strides: list[Int] = [*broadcast_strides(array)]
+    strides: list[Int] = [*array.broadcast_strides]
     if per_token and len(lengths) == len(shape) - 1:
         lengths, strides = [*lengths, 1], [*strides, 0]
     if len(lengths) > len(shape) or not all(
@@ -78,19 +87,19 @@ def linear_rows(call: Call, outputs: Int, k: Int, **more: tuple[Array | None, Se
     if bias and not bias.size and out.size:  # as in vLLM
         bias = None
     others = [array for array in (out, bias, gate) if array]
-    dtype = next((array.dtype for array in (x, *others) if array.dtype in DTYPES), "bfloat16")
+    dtype = next((array.dtype for array in (x, *others) if array.dtype in HALVES), "bfloat16")
     if out_dtype not in (None, dtype, "float32"):
         raise call.error("out_dtype", f"be {dtype} or float32", out_dtype, TypeError)
     for array in others:
         call.check_dtype(array, *([out_dtype] if array is out and out_dtype else [dtype, "float32"]))
-    check_apart(call, [out, workspace], but=bias)
+    call.check_apart(out, workspace, among=[value for value in call.arguments.values() if value is not bias])
     operands = {
         "out": (out, out.strides),
         "x": (x, x.strides),
         "bias": (bias, broadcast(call, bias, out.shape)),
         "gate": (gate, broadcast(call, gate, [*leading, 1], per_token=True)),
     }
-    return dtype, token_runs(leading, operands | more)
+    return dtype, token_runs(call, leading, operands | more)
 
 
 def moe_rows(call: Call, hidden: Int) -> tuple[Sym, Runs]:
@@ -108,9 +117,9 @@ def moe_rows(call: Call, hidden: Int) -> tuple[Sym, Runs]:
         raise call.error("topk_ids", f"have from 1 to {MOST_CHOICES} ids for each token", f"shape {ids.shape}")
     call.check_shape(ids, (*leading, ids.shape[-1]))
     call.check_shape(weights, ids.shape)
-    check_apart(call, [out, workspace])
+    call.check_apart(out, workspace)
     operands = {"out": out, "x": x, "ids": ids, "weights": weights}
-    return ids.shape[-1], token_runs(leading, {name: (array, array.strides) for name, array in operands.items()})
+    return ids.shape[-1], token_runs(call, leading, {name: (array, array.strides) for name, array in operands.items()})
 
 
 def checked_activation(call: Call) -> int:

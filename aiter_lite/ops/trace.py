@@ -111,6 +111,11 @@ class Sym:
 Int = Sym | int
 
 
+def least(a: Any, b: int) -> Any:
+    """Of an integer that may be traced."""
+    return a.min(b) if isinstance(a, Sym) else min(a, b)
+
+
 def _is_power_of_two(value: Int) -> bool:
     return isinstance(value, int) and value > 0 and value.bit_count() == 1
 
@@ -141,6 +146,7 @@ class Trace:
         self._constants: dict[int, int] = {}
         self._code: list[tuple[int, _Register, _Register, _Register | bool]] = []
         self._seen: dict[tuple[int, _Register, _Register], Any] = {}
+        self._pointers: dict[tuple[_Register, ...], Sym] = {}
 
     def input(self, value: int) -> Sym:
         """The next register that the call helper fills from the arguments."""
@@ -191,10 +197,13 @@ class Trace:
     def as_pointer(self, values: Sequence[Int]) -> Sym:
         """A pointer to the values as an int64_t array on the host. Only to pass to a function."""
         syms = [self.sym(value) for value in values or [0]]
-        bank, first = syms[0].register
-        if any(sym.register != (bank, first + index) for index, sym in enumerate(syms)):
-            syms = [self._emit(_COPY, sym, sym) for sym in syms]
-        return self._emit(_POINT, syms[0], syms[0])
+        key = tuple(sym.register for sym in syms)
+        if key not in self._pointers:
+            bank, first = key[0]
+            if any(register != (bank, first + index) for index, register in enumerate(key)):
+                syms = [self._emit(_COPY, sym, sym) for sym in syms]
+            self._pointers[key] = self._emit(_POINT, syms[0], syms[0])
+        return self._pointers[key]
 
     def index(self, value: Sym) -> int:
         """A register's final number. Ask only when the trace is complete."""
@@ -206,7 +215,7 @@ class Trace:
     def program(self) -> tuple[list[int], list[bytes]]:
         """The constants and the instructions."""
         if self._inputs + len(self._constants) + self._results > MAX_REGISTERS:
-            raise ValueError("the arrays have too many strided axes to check")
+            raise ValueError("must have fewer strided axes; make them contiguous")
         return list(self._constants), [
             struct.pack("4H", opcode, self._index(a), self._index(b), c if isinstance(c, bool) else self._index(c))
             for opcode, a, b, c in self._code

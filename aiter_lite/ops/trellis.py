@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .host import Host
+from ..arrays.view import Host
 
 SPAN, TILE = 128, 16  # of a Hadamard transform, and of a tile's side
 CODEBOOKS = ("3inst", "mcg", "mul1")  # in the order of the C ABI

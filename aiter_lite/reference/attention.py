@@ -6,11 +6,10 @@ import ml_dtypes
 import numpy as np
 
 from ..arrays.dtypes import numpy_dtype
+from ..arrays.view import Host
 from ..ops.kv_cache import PagedKVCache
 from ..ops.kv_formats import FORMATS
 from .linear import Expected
-
-Host = np.ndarray[Any, Any]
 
 _LEAST_SCALE, _LARGEST_HALF = np.float32(1e-6), 65504
 

@@ -6,9 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from ..arrays.view import Host
 from ..ops import trellis
 from ..ops.exl3_weight import Exl3Weight
-from .linear import Host, swiglu
+from .linear import swiglu
 
 RELATIVE_RMS = 3e-3
 WORST = 3e-3  # of its row's RMS, for any element, before the last rounding

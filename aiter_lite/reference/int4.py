@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..ops.host import Host
+from ..arrays.view import Host
 from ..ops.int4 import BLOCK, group_of, pack_groups, swap_words
 
 

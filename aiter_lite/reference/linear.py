@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-Host = np.ndarray[Any, Any]
+from ..arrays.view import Host
 
 # Of the sum of the products' magnitudes. Matrix instructions truncate, and int4 codes are summed with an offset.
 SUM_ERROR = 2.0**-19

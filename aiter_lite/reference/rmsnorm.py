@@ -4,20 +4,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-NDArray = np.ndarray[Any, Any]
+from ..arrays.view import Host
 
 
 class Normalised(NamedTuple):
-    out: NDArray  # float64, before the last rounding
-    residual_out: NDArray | None  # in the input's dtype
+    out: Host  # float64, before the last rounding
+    residual_out: Host | None  # in the input's dtype
 
 
 def rms_norm(
-    input: NDArray,
-    weight: NDArray,
+    input: Host,
+    weight: Host,
     epsilon: float,
     *,
-    residual: NDArray | None = None,
+    residual: Host | None = None,
     t5: bool = False,
     gemma: bool = False,
     nudge: float = 0.0,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays.device import Device
+from ..arrays.view import Shape
 from ..bench.products import workload
-from ..bench.workload import Shape
 from ..jit import tuning
 from ..jit.config import Config, ModuleSpec
 from ..jit.paths import BUILTIN_CONFIG

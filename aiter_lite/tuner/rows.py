@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bench.workload import Shape
+from ..arrays.view import Shape
 from ..jit import tuning
 from ..jit.config import Config
 

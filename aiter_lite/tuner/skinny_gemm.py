@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..arrays.device import Device
+from ..arrays.view import Shape
 from ..bench.products import workload
-from ..bench.workload import Shape
 from ..jit.config import Config
 from ..jit.paths import BUILTIN_CONFIG
 from ..jit.targets import Target

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 from typing import ClassVar
 
-from aiter_lite.arrays import dlpack
+from aiter_lite.arrays import dlpack, dtypes
 from aiter_lite.arrays.device import Device
 
 _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
@@ -18,6 +18,7 @@ class FakeArray:
     def __init__(self, *shape, dtype="bfloat16", device=0, strides=None):
         self.pointer, self.device = next(_addresses), device
         self.streams = []  # that each export was asked to make wait
+        strides = strides and [stride * dtypes.itemsize(dtype) for stride in strides]
         tensor = dlpack.Tensor.of(self.pointer, Device("hip", device), dtype, shape, strides)
         self._managed = dlpack.VersionedTensor(major=1, tensor=tensor)
 

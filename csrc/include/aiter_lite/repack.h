@@ -1,7 +1,7 @@
 /* The C ABI of the repack module: it makes the packed form of 4-bit weights, which docs/linear.md describes.
  *
- * `codes` and `groups` are contiguous, and `codes` is aligned to 16 bytes. A group has 1 << group_shift columns, from
- * 5 to 31. Strides count elements. Floats have the variant's dtype. */
+ * `codes` and `groups` are contiguous, and on a GPU `codes` is aligned to 16 bytes. A group has 1 << group_shift
+ * columns, from 5 to 31. Strides count elements. Floats have the variant's dtype. */
 #ifndef AITER_LITE_REPACK_H
 #define AITER_LITE_REPACK_H
 

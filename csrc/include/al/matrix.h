@@ -23,7 +23,7 @@ namespace al::matrix {
 
 constexpr int kRows = 16, kDepth = 32;
 
-AL_DEVICE int lane() { return u32(thread_x()) % kWave; }
+using al::lane;
 
 // A lane's part of `Count` rows, in packs of 8 elements.
 template <class T, int Count, int Packs>

@@ -8,6 +8,8 @@
 
 namespace al {
 
+AL_DEVICE int lane() { return u32(thread_x()) % kWave; }
+
 struct Sum {
   static constexpr float kIdentity = 0.0f;
   template <class V>

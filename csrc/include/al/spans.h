@@ -25,23 +25,12 @@ struct Span {
   // Beyond `count`, the values are zero.
   template <class T>
   AL_DEVICE Vec<float, N> load(const T* row) const {
-    return widen(is_whole(row) ? al::load<N>(row + first) : gather<N>(row + first, 1, count));
+    return widen(load_any<N>(row + first, 1, count));
   }
 
   template <class T>
   AL_DEVICE void store(T* row, Vec<float, N> value) const {
-    const auto pack = narrow<T>(value);
-    if (is_whole(row)) {
-      al::store(row + first, pack);
-    } else {
-      scatter(row + first, 1, count, pack);
-    }
-  }
-
- private:
-  template <class T>
-  AL_DEVICE bool is_whole(const T* row) const {
-    return count == N && (!kGpu || reinterpret_cast<u64>(row) % min<u64>(N * sizeof(T), 16) == 0);
+    store_any(row + first, 1, count, narrow<T>(value));
   }
 };
 

@@ -60,6 +60,16 @@ constexpr int kMaxThreads = kGpu ? 1024 : 1;
 // Whether the matrix tile runs on matrix instructions.
 constexpr bool kHasMatrix = kGfx ? kGfx >= 11 || AL_MFMA : kGpu;
 
+// Hopper has the TMA and wgmma.
+#if AL_SM == 90
+constexpr bool kHopper = true;
+#else
+constexpr bool kHopper = false;
+#endif
+
+// The bytes of AL_SHARED variables that a block may have.
+constexpr int kMostLds = kHopper ? 227 << 10 : kGpu && !kGfx ? 48 << 10 : 64 << 10;
+
 // Blocks that can reduce together through each other's shared memory.
 #if defined(AL_SM) && AL_SM >= 90 && AL_SM < 120
 constexpr int kMaxCluster = 8;
@@ -94,6 +104,13 @@ constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+constexpr int lowest_bit(int value) { return value & -value; }
+constexpr int floor_log2(i64 value) { return value > 1 ? 1 + floor_log2(value / 2) : 0; }
+
+#ifndef AL_KERNEL_PASS
+inline bool is_aligned(const void* address, int bytes = 16) { return reinterpret_cast<u64>(address) % bytes == 0; }
+#endif
 
 // The block size to launch with when `wanted` threads would suit a GPU.
 constexpr int block_size(int wanted) { return min(wanted, kMaxThreads); }

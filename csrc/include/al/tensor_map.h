@@ -5,12 +5,6 @@
 
 namespace al {
 
-#if AL_SM == 90
-constexpr bool kHopper = true;
-#else
-constexpr bool kHopper = false;
-#endif
-
 // CUtensorMap. It must be part of a kernel's parameters.
 struct alignas(kHopper ? 128 : 8) TensorMap {
   u64 opaque[kHopper ? 16 : 1];

@@ -1,6 +1,6 @@
 // The CPU's kernel, for any layout. A few tokens at a time are widened to fp32, and serve all of the block's rows.
+#include "results.h"
 #include "values.h"
-#include "work.h"
 
 namespace attention {
 namespace {
@@ -85,22 +85,20 @@ AL_DEVICE void run(const Params& p) {
   }
   const auto range = work.range(p, 0, work.rows - 1);
   const auto block_at = [&](int position) { return p.cache.block_for(work.entry(p, position / p.cache.block_size)); };
-  const auto locate = [&](int first, auto visit) AL_INLINE {
-    const int block = block_at(first), origin = first - first % p.cache.block_size;
-    for (int t = 0; t < kTokens; ++t) visit(t, block, within(first + t, range.low, range.high) - origin);
-  };
   for (int first = range.begin; first < range.end && first <= range.high; first += kTokens) {
     Tile tiles[2];
     const int next = al::min(first + kTokens, range.high & -kTokens), next_block = block_at(next),
               next_slot = next % p.cache.block_size;
-    locate(first, [&](int t, int block, int slot) AL_INLINE {
+    const int block = block_at(first), origin = first - first % p.cache.block_size;
+    for (int t = 0; t < kTokens; ++t) {
+      const int slot = within(first + t, range.low, range.high) - origin;
       AL_EACH (side, 2) {
         const u8* ahead = p.cache.codes[side].row(next_block, next_slot + t, work.head);
         AL_EACH (line, al::ceil_div(D * kBits / 8, 64)) al::prefetch(ahead + 64 * line);
         const Row row(p.cache, side, block, slot, work.head);
         AL_EACH (v, kVectors) tiles[side][t][v] = row.values<N>(v * N);
       }
-    });
+    }
     int before = 0;  // the rows are in the order of their positions
     while (before < work.rows && rows[before].position < first) ++before;
     add_tile(p, rows + before, work.rows - before, tiles[0], tiles[1], first);

@@ -74,7 +74,7 @@ Kind kind_for(const Params& p) {
   if (al::kGpu && !is_plain(p.cache)) return kStrided;
   if (i64(p.tokens) * p.group <= i64(p.batch) * 2 * wave_rows(kNarrow)) return kNarrow;
   const auto& q = p.query;
-  const bool in_vectors = q.channel == 1 && (q.token | q.head) % 8 == 0 && reinterpret_cast<al::u64>(q.data) % 16 == 0;
+  const bool in_vectors = q.channel == 1 && (q.token | q.head) % 8 == 0 && al::is_aligned(q.data);
   return kHasWarpgroups && in_vectors && p.scale > 1e-20f ? kWarpgroups : kHasWide ? kWide : kNarrow;
 }
 
@@ -136,8 +136,7 @@ al_status al_paged_attention(const void* keys, const void* values, const void* k
   p.items = query_start ? rows / most_rows + batch + 2 : least_items;
   int units;
   if (const al_status status = al::compute_units(&units)) return status;
-  const i64 room =
-      workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 ? workspace_bytes / (heads * kPartial * 4) : 0;
+  const i64 room = workspace && al::is_aligned(workspace) ? workspace_bytes / (heads * kPartial * 4) : 0;
   const int places = units * resident(kind),
             usual_splits = choose_splits(p, least_items * p.cache.heads, places, room / tokens);
   p.splits = usual_splits, p.owners = tokens;

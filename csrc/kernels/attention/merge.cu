@@ -1,6 +1,6 @@
 // Joins the splits of each row, in a fixed order. Each thread_y() has a row.
 #define AL_RESIDENT_BLOCKS 2
-#include "work.h"
+#include "results.h"
 
 AL_KERNEL(attention_merge, p) {
   using namespace attention;

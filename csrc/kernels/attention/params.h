@@ -9,6 +9,7 @@ namespace attention {
 
 using al::i32;
 using al::i64;
+using al::lowest_bit;
 using al::u16;
 using al::u32;
 using al::u8;
@@ -22,8 +23,6 @@ constexpr bool kFp8 = kFormat == kE4m3fn || kFormat == kE4m3fnuz, kGroups = kFor
 constexpr int kBits = kFormat == kDense ? 16 : kFormat == kInt4 ? 4 : 8;
 using Code = al::Pick<kFormat == kDense, u16, u8>;  // an int4 one has two channels
 using ScaleBits = al::Pick<kGroups, u16, u32>;
-
-constexpr int lowest_bit(int value) { return value & -value; }
 
 // What the fast kernels ask of a row's address. Two formats put scales between the rows.
 constexpr int kAlignment = kFormat == kInt8 ? 4 : al::min(16, lowest_bit(kFormat == kInt4 ? D / 2 + D / 16 : D));
@@ -128,14 +127,8 @@ constexpr bool kHasMatrix = al::kHasMatrix && al::kGfx != 11;
 enum Kind { kNarrow, kWide, kStrided, kWarpgroups };
 
 constexpr int kTileTokens = 32, kWaves = al::kGpu ? 4 : 1;
-#if AL_SM == 90
-constexpr int kLdsBytes = 113 << 10;  // for each of two blocks
-#elif defined(AL_SM)
-constexpr int kLdsBytes = 48 << 10;
-#else
-constexpr int kLdsBytes = 64 << 10;
-#endif
-constexpr bool kMuchLds = kLdsBytes > 64 << 10, kHasWarpgroups = kMuchLds && kFormat == kDense;
+constexpr int kLdsBytes = al::kHopper ? 113 << 10 : al::kMostLds;  // for each of two blocks
+constexpr bool kMuchLds = kLdsBytes > 64 << 10, kHasWarpgroups = al::kHopper && kFormat == kDense;
 constexpr bool kHasWide = kHasMatrix && (D <= 128 || kMuchLds) && !kHasWarpgroups;
 
 // Whether each wave has room in LDS for a tile of its own, and can fill it in the background.

@@ -76,7 +76,7 @@ class Dealer {
     constexpr int kAtOnce = 2;
     float sum = 0;
     AL_NO_UNROLL
-    for (int first = u32(al::thread_x()) % al::kWave; first < end; first += kAtOnce * al::kWave) {
+    for (int first = al::lane(); first < end; first += kAtOnce * al::kWave) {
       AL_EACH (i, kAtOnce)
         sum += of(tokens_of(al::min(first + i * al::kWave, end - 1))) * (first + i * al::kWave < end);
     }

@@ -70,7 +70,7 @@ class Loader {
     u32 entries[kRuns], slots[kRuns];
   };
 
-  static AL_DEVICE u32 row() { return u32(al::thread_x()) % al::kWave / 8; }
+  static AL_DEVICE u32 row() { return u32(al::lane()) / 8; }
   static AL_DEVICE u32 piece() { return u32(al::thread_x()) % 8; }
 
   AL_DEVICE Runs look_up(const BlockWork& work, const Range& range, int first) const {

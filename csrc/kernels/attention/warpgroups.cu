@@ -1,6 +1,7 @@
 // Hopper's kernel for many rows and a 16-bit cache. Two warpgroups have 64 rows each, and take turns at wgmma: one's
 // softmax runs beside the other's products.
 #define AL_RESIDENT_BLOCKS 1
+#include "results.h"
 #include "warpgroup_stages.h"
 
 namespace attention {
@@ -27,7 +28,7 @@ class Multiplier {
   }
 
  private:
-  static AL_DEVICE u32 lane() { return u32(al::thread_x()) % al::kWave; }
+  static AL_DEVICE u32 lane() { return al::lane(); }
   AL_DEVICE u32 group() const { return wave_ / 4; }
   AL_DEVICE int row(int i) const { return 16 * wave_ + lane() / 4 + 8 * i; }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engines.h"
+#include "results.h"
 #include "sources.h"
 
 namespace attention {

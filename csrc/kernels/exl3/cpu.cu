@@ -1,5 +1,6 @@
-// The CPU's product. A vector's lanes are consecutive runs of a tile, and each of a run's four steps gives one vector
-// of weights. Those of a stage's column of tiles are decoded once, and serve all rows of the batch.
+// The CPU's product, and its decoding of a whole layer. A vector's lanes are consecutive runs of a tile, and each of a
+// run's four steps gives one vector of weights. Those of a stage's column of tiles are decoded once, and serve all rows
+// of the batch.
 #include "codebooks.h"
 #include "schedule.h"
 
@@ -11,30 +12,8 @@ constexpr int kStageDepth = 64, kTileRows = kStageDepth / 16, kTileColumns = kSp
 using Floats = al::Vec<float, N>;
 using Words = al::Vec<u32, N>;
 
-AL_DEVICE Words permuted(Words words, Words places) {
-#ifdef __clang__
-  Words picked;
-  AL_EACH (i, N) picked[i] = words[places[i] % N];
-  return picked;
-#else
-  return __builtin_shuffle(words, places);
-#endif
-}
-
 // To the 11 bits of fp16, ties to even, for values that are normal there. Both products are exact.
 AL_DEVICE Floats rounded(Floats values) { return (values * 8192.0f + values) - values * 8192.0f; }
-
-AL_DEVICE Words byte_sums(Words words) {
-#ifdef __AVX2__
-  asm("vpmaddubsw %1, %0, %0\n\tvpmaddwd %2, %0, %0"
-      : "+&v"(words)
-      : "v"(Words{} + 0x01010101), "v"(Words{} + 0x00010001));
-  return words;
-#else
-  const Words pairs = (words & 0x00ff00ff) + (words >> 8 & 0x00ff00ff);
-  return (pairs & 0xffff) + (pairs >> 16);
-#endif
-}
 
 template <bool Mul1>
 AL_DEVICE Floats weights_of(Words states, Hash hash) {
@@ -42,7 +21,8 @@ AL_DEVICE Floats weights_of(Words states, Hash hash) {
   const Words hashed = states * hash.multiplier + hash.addend;
   if constexpr (Mul1) {
     const float slope = al::to_float(f16{kSlopeBits}), intercept = al::to_float(f16{kInterceptBits});
-    return rounded(__builtin_convertvector(Signed(byte_sums(hashed)), Floats) * slope + (1024 * slope + intercept));
+    return rounded(__builtin_convertvector(Signed(al::arch::byte_sums(hashed)), Floats) * slope +
+                   (1024 * slope + intercept));
   } else {
     const auto high_half = [](Words bits) {
       constexpr u32 kFloatKept = 1u << 31 | (kKept & 0x7fff) << 13,
@@ -88,7 +68,7 @@ class Decoder {
       const Words places = places_[v], right = shifts_[v], left = 31 - right;
       for (int r = 0; r < kTileRows; ++r) {
         const auto word = [&](int back) {
-          return permuted(al::arch::load<Words>(rings.at[column][r] + 16 + firsts_[v] - back), places);
+          return al::arch::permuted(al::arch::load<Words>(rings.at[column][r] + 16 + firsts_[v] - back), places);
         };
         const auto joined = [&](Words high, Words low) { return (high + high) << left | low >> right; };
         const Words middle = word(1), last = joined(middle, word(0));

@@ -1,4 +1,4 @@
-// A GPU lane's way from the bits of a tile in LDS to operands of fp16.
+// A GPU lane's way from the bits of a tile to operands of fp16.
 #pragma once
 
 #include <al/decode.h>

@@ -12,14 +12,12 @@ static_assert(sizeof(Format) == 8 * AL_EXL3_FORMAT_FIELDS && int(kMul1) == AL_EX
 
 constexpr i64 kMostLength = 1 << 24, kMostExperts = 1 << 16, kMostRows = 1 << 30;
 
-bool is_aligned(const void* data) { return !al::kGpu || reinterpret_cast<al::u64>(data) % 16 == 0; }
+bool is_aligned(const void* data) { return !al::kGpu || al::is_aligned(data); }
 
 Values values(const void* data, const i64* layout, i64 first_row, i64 columns) {
   if (!data) return {};
-  const bool wide = layout[AL_EXL3_DTYPE] == AL_EXL3_FLOAT32;
   const i64 row = layout[AL_EXL3_ROW_STRIDE];
-  return {{static_cast<char*>(const_cast<void*>(data)) + first_row * row * (wide ? 4 : 2), row,
-           layout[AL_EXL3_COLUMN_STRIDE], wide},
+  return {products::from_row(products::table(data, layout, layout[AL_EXL3_DTYPE] == AL_EXL3_FLOAT32), first_row),
           layout[AL_EXL3_DTYPE] == AL_EXL3_BFLOAT16,
           layout[AL_EXL3_COLUMN_STRIDE] == 1 && (row | columns) % 8 == 0 && is_aligned(data)};
 }
@@ -111,17 +109,24 @@ al_status al_exl3_decode(int64_t outputs, int64_t k, void* decoded, const void* 
 
 al_status al_exl3_rotate(int64_t tokens, int64_t k, void* rotated, void* notes, const void* x, const int64_t* x_layout,
                          const void* suh, int silu, al_stream stream) {
-  if (tokens < 0 || tokens > kMostRows || !is_length(k) || (tokens && !(x && are_aligned(rotated, notes, suh))))
+  if (tokens < 0 || !al::is_aligned(notes) || !is_length(k) || (tokens && !(x && are_aligned(rotated, notes, suh))))
     return AL_INVALID_ARGUMENT;
   const Layers layer{nullptr, nullptr, {}, static_cast<const f16*>(suh), nullptr, nullptr, 1, int(k), 1};
-  return Steps(layer, tokens, static_cast<f16*>(rotated), static_cast<Note*>(notes), nullptr, stream)
-      .rotate({{}, values(x, x_layout, 0, k), bool(silu), nullptr, al::Divisor::of(1), int(tokens), 0, 0}, 0);
+  al_status status = AL_OK;
+  for (i64 first = 0; first < tokens && !status; first += AL_EXL3_MOST_SLOTS) {
+    const int rows = al::min<i64>(tokens - first, AL_EXL3_MOST_SLOTS);
+    const Steps steps(layer, rows, static_cast<f16*>(rotated) + first * layer.k_spans() * kSpan,
+                      static_cast<Note*>(notes) + first, nullptr, stream);
+    status = steps.rotate({{}, values(x, x_layout, first, k), bool(silu), nullptr, al::Divisor::of(1), rows, 0, 0}, 0);
+  }
+  return status;
 }
 
 al_status al_exl3_finish(int64_t tokens, int64_t outputs, void* out, const int64_t* out_layout, const void* sums,
                          const void* notes, const void* svh, const void* own_bias, const void* bias,
                          const int64_t* bias_layout, const void* gate, const int64_t* gate_layout, al_stream stream) {
-  if (tokens < 0 || !is_length(outputs) || !is_aligned(own_bias) || (tokens && !(out && are_aligned(sums, notes, svh))))
+  if (tokens < 0 || !is_length(outputs) || !is_aligned(own_bias) || !al::is_aligned(notes) ||
+      (tokens && !(out && are_aligned(sums, notes, svh))))
     return AL_INVALID_ARGUMENT;
   const Layers layer{
       nullptr, nullptr, {},          nullptr, static_cast<const f16*>(svh), static_cast<const f16*>(own_bias),
@@ -158,11 +163,8 @@ al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t exp
   al_status status = AL_OK;
   for (i64 first = 0; first < tokens && !status; first += most) {
     const int count = al::min(tokens - first, most), rows = count * top_k, pitch = (inner + 7) / 8 * 8;
-    const experts::Choices choices{
-        {static_cast<char*>(const_cast<void*>(ids)) + first * ids_strides[0] * (ids_are_int64 ? 8 : 4), ids_strides[0],
-         ids_strides[1], bool(ids_are_int64)},
-        int(experts),
-        int(top_k)};
+    const products::Table all_ids = products::table(ids, ids_strides, ids_are_int64);
+    const experts::Choices choices{products::from_row(all_ids, first, 4), int(experts), int(top_k)};
     Arena arena{static_cast<char*>(workspace)};
     const Routed batches = routed(arena, rows, experts, portable);
     i32* counts = arena.take<i32>(experts);

@@ -2,8 +2,9 @@
 //
 //   rotate    x * suh, and the Hadamard transform, into fp16
 //   product   times the decoded trellis, into fp32 sums
-//   finish    the second transform, svh and the bias, and for experts the activation; or `combine`, for their weighted
-//   sum
+//   finish    the second transform, svh and the bias, and for experts the activation; or `combine`, which adds them
+//
+// For many tokens, `decode` and a GEMM take the product's place.
 #pragma once
 
 #include <al/divisor.h>
@@ -29,7 +30,7 @@ struct Format {
 };
 
 // A matrix of f16, of bf16 if it is `brain`, or of fp32 if it is `wide`.
-struct Values : experts::Table {
+struct Values : products::Table {
   bool brain;
   bool in_packs;  // whether its rows are whole, aligned packs of 8
 };

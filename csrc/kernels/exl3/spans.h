@@ -50,7 +50,7 @@ class Row {
 };
 
 template <int Power>
-constexpr int kLog2 = (Power > 1) + (Power > 2) + (Power > 4) + (Power > 8) + (Power > 16);
+constexpr int kLog2 = al::floor_log2(Power);
 
 // A lane has vectors of N values.
 template <int Lanes, int Length>

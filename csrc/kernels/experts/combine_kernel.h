@@ -16,7 +16,7 @@ AL_DEVICE al::Vec<float, N> weighted_sum(const CombineParams& p, int token, int 
       const bool used = (expert_of(p.choices, token, choice) >= 0) & (begun + j < top_k);
       const int row = p.places ? p.places[slot] * used : slot;
       const auto term = al::widen(al::load<N>(p.partials + i64(row) * partial_pitch(p.hidden) + column)) *
-                        read<AL_DTYPE>(p.weights, token, choice);
+                        products::read<AL_DTYPE>(p.weights, token, choice);
       sums += used ? term : al::Vec<float, N>{};
     }
   }
@@ -34,7 +34,7 @@ AL_KERNEL(experts_combine, p) {
   AL_NO_UNROLL
   for (int column = al::block_x() * kCombineColumns + al::thread_x() * N; column < end; column += kCombineThreads * N) {
     const bool many = al::kGpu && p.choices.top_k > 4;
-    write<AL_DTYPE>(p.out, token, column, end - column,
-                    many ? weighted_sum<8, N>(p, token, column) : weighted_sum<2, N>(p, token, column));
+    products::write<AL_DTYPE>(p.out, token, column, end - column,
+                              many ? weighted_sum<8, N>(p, token, column) : weighted_sum<2, N>(p, token, column));
   }
 }

@@ -1,24 +1,18 @@
-// What expert kernels share: the routing of slots to experts, the activation, and the weighted sum.
+// What expert kernels share: the routing of slots to experts, and the weighted sum.
 //
 // A slot is one of a token's top_k choices: slot s belongs to token s / top_k.
 #pragma once
 
-#include <al/kernel.h>
+#include "../products/table.h"
 
 namespace experts {
 
 using al::i32;
 using al::i64;
 using al::u32;
+using products::Table;
 
 constexpr int kMostSlots = 512, kGroupSlots = 16, kThreads = al::block_size(256);
-
-// A matrix of T, or of the wider type that the field's comment names.
-struct Table {
-  void* data;
-  i64 row, column;  // strides
-  bool wide;
-};
 
 struct Choices {
   Table ids;  // int32 or int64
@@ -56,29 +50,6 @@ constexpr int most_groups(int slots, int experts, int group_slots) {
 }
 
 #ifdef AL_KERNEL_PASS
-
-// `count` columns, or N if that is fewer.
-template <class T, int N>
-AL_DEVICE al::Vec<float, N> read(const Table& table, i64 row, i64 column, int count) {
-  const i64 at = row * table.row + column * table.column;
-  return table.wide ? al::widen(al::load_any<N>(static_cast<const float*>(table.data) + at, table.column, count))
-                    : al::widen(al::load_any<N>(static_cast<const T*>(table.data) + at, table.column, count));
-}
-
-template <class T>
-AL_DEVICE float read(const Table& table, i64 row, i64 column) {
-  return read<T, 1>(table, row, column, 1)[0];
-}
-
-template <class T, class Floats>
-AL_DEVICE void write(const Table& table, i64 row, i64 column, int count, Floats values) {
-  const i64 at = row * table.row + column * table.column;
-  if (table.wide) {
-    al::store_any(static_cast<float*>(table.data) + at, table.column, count, al::narrow<float>(values));
-  } else {
-    al::store_any(static_cast<T*>(table.data) + at, table.column, count, al::narrow<T>(values));
-  }
-}
 
 // -1 for an id that names no expert.
 AL_DEVICE int expert_of(const Choices& choices, int token, int choice) {

@@ -231,7 +231,7 @@ class Block {
         row + kRows <= p_.outputs) {
       return {reinterpret_cast<const u8*>(weights_at(row, first_)), w.row * i64(sizeof(WeightElement))};
     }
-    const bool transposed = !kScaled && w.row == 1;
+    const bool transposed = !kScaled && w.row == 1 && w.column != 1;
     if (transposed && first_row % kStagedRows == 0) stage_transposed_weights(first_row);
     for (int r = 0; !transposed && r < kRows; ++r) {
       const int own = piece_.row(p_, first_row + r);

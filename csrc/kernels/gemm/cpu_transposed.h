@@ -8,8 +8,8 @@ namespace gemm {
 
 constexpr int kFewTokens = 24;
 
-template <class Product>
-[[gnu::noinline]] static void across_outputs(const Product& p, const Piece& piece) {
+template <class Unscaled>  // a template, so that other variants do not compile it
+[[gnu::noinline]] static void across_outputs(const Unscaled& p, const Piece& piece) {
   constexpr int N = al::kSimdFloats, kDepth = 8;
   using Floats = al::Vec<float, N>;
   const int rows = al::min(p.tile_rows, p.outputs - piece.first_row), vectors = al::ceil_div(rows, N);

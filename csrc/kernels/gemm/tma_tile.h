@@ -58,7 +58,7 @@ class Multiplier {
   }
 
  private:
-  static AL_DEVICE u32 lane() { return u32(al::thread_x()) % al::kWave; }
+  static AL_DEVICE u32 lane() { return al::lane(); }
   static AL_DEVICE bool is_leader() { return al::thread_x() % kGroup == 0; }
   AL_DEVICE u32 group() const { return wave_ / 4; }
   AL_DEVICE u32 row(int sum) const { return 16 * wave_ + lane() / 4 + sum / 2 % 2 * 8; }
@@ -215,7 +215,8 @@ class Multiplier {
         float parts[kSums];
         hold(own.a[0].at), hold(own.a[1].at);
         begin_multiplies();
-        AL_EACH (i, 2) Wide<kTokens>::multiply<T>(parts, own.a[i], b + part / 2 * (kTokens * 8) + (part % 2 * 2 + i) * 2, i);
+        AL_EACH (i, 2)
+          Wide<kTokens>::multiply<T>(parts, own.a[i], b + part / 2 * (kTokens * 8) + (part % 2 * 2 + i) * 2, i);
         end_multiplies();
         if (part + 1 < kRowScales) next = group_of(turn_.slot, part + 1);
         wait_for_multiplies<0>();
@@ -291,8 +292,8 @@ class Multiplier {
   // The usual result: 16-bit, with at most a bias for each output. The TMA writes it while the next tile is multiplied.
   AL_DEVICE void write_boxes(const Piece& piece) {
     if (p_.bias.data) {
-      const float bias[] = {experts::read<T>(p_.bias, 0, piece.row(p_, row(0))),
-                            experts::read<T>(p_.bias, 0, piece.row(p_, row(2)))};
+      const float bias[] = {products::read<T>(p_.bias, 0, piece.row(p_, row(0))),
+                            products::read<T>(p_.bias, 0, piece.row(p_, row(2)))};
       AL_EACH (i, kSums) sums_[i] += bias[i / 2 % 2];
     }
     const u32 place = (lane() / 16 * 8 + lane() % 8) * 128 + ((wave_ % 4 * 2 + lane() / 8 % 2) ^ lane() % 8) * 16;
@@ -314,7 +315,7 @@ class Multiplier {
   // A warpgroup has four boxes: two along the rows, for each pair of its waves.
   AL_DEVICE void write_swapped_boxes(const Piece& piece) {
     if (p_.bias.data) {
-      AL_EACH (i, kSums) sums_[i] += experts::read<T>(p_.bias, 0, piece.row(p_, token(i)));
+      AL_EACH (i, kSums) sums_[i] += products::read<T>(p_.bias, 0, piece.row(p_, token(i)));
     }
     u8* boxes = shared_.results.boxes[group()][0];
     constexpr int kBoxBytes = kTmaOutTokens * 128;

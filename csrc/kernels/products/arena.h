@@ -22,7 +22,7 @@ struct Arena {
 };
 
 inline bool holds(const void* workspace, i64 bytes, i64 needed) {
-  return workspace && reinterpret_cast<al::u64>(workspace) % 16 == 0 && bytes >= needed;
+  return workspace && al::is_aligned(workspace) && bytes >= needed;
 }
 
 }  // namespace products

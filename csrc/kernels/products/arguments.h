@@ -36,16 +36,6 @@ inline bool is_valid(const Product& p, i64 matrices = 1) {
 
 inline bool are_lengths(i64 a, i64 b) { return a >= 0 && a <= kMostLength && b >= 0 && b <= kMostLength; }
 
-inline Table table(const void* data, const i64* strides, bool wide) {
-  return {const_cast<void*>(data), data ? strides[0] : 0, data ? strides[1] : 0, wide};
-}
-
-// From row `first` on. A narrow element has `bytes`.
-inline Table from_row(Table table, i64 first, int bytes = sizeof(T)) {
-  table.data = static_cast<char*>(table.data) + first * table.row * (table.wide ? 2 * bytes : bytes);
-  return table;
-}
-
 // Whether a tile's 32-bit offsets reach every element of a matrix.
 inline bool in_reach(i64 rows, i64 row_stride, i64 columns, i64 column_stride) {
   return double(rows) * __builtin_llabs(row_stride) + double(columns) * __builtin_llabs(column_stride) < 0x1p31;

@@ -25,10 +25,6 @@ AL_DEVICE const WeightElement* weight_row(const Product& p, int expert, int row)
   return p.weight.data + expert * p.weight.expert + row * p.weight.row;
 }
 
-// An int4 group's word is its fp32 scale, with the zero point in the five lowest bits.
-AL_DEVICE float int4_scale(u32 word) { return al::bit_cast<float>(word & ~31u); }
-AL_DEVICE float int4_zero_plus_16(u32 word) { return al::bit_cast<float>((word & 31) | 0x4b000000) - (0x1p23f - 16); }
-
 // Both roundings are those of the unfused sequence.
 template <class Floats>
 AL_DEVICE al::Pack<T, al::kLength<Floats>> silu_multiply(Floats gate, Floats up) {

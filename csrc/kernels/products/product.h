@@ -14,7 +14,6 @@ using al::i64;
 using al::u32;
 using al::u64;
 using al::u8;
-using experts::Table;
 
 enum Kind { kDense, kFp8, kW8a8, kInt4, kFloat32 };
 

@@ -23,11 +23,6 @@ AL_DEVICE u32* group_at(const Packed& to, u32 row, int group) {
   return to.groups + (i64(row / kInt4ScaleRows) * to.group_count() + group) * kInt4ScaleRows + row % kInt4ScaleRows;
 }
 
-// Its five lowest bits are left for the zero point.
-AL_DEVICE u32 rounded_scale(float scale) {
-  return (al::bit_cast<u32>(scale) + (__builtin_fabsf(scale) < __builtin_inff() ? 16 : 0)) & ~31u;
-}
-
 template <class WordOf>
 AL_DEVICE void write_groups(const Packed& to, WordOf word_of) {
   each_item(to, (to.rows + kInt4ScaleRows - 1) & -kInt4ScaleRows, to.group_count(),
@@ -65,7 +60,7 @@ AL_DEVICE u32 swapped(u32 word, u32 mask, int distance) {
 AL_DEVICE void repack(const RepackParams& p) {
   write_groups(p.to, [&](int row, int group) AL_INLINE {
     const u32 zero = p.zero_offset + (p.zeros.words ? nibble(p.zeros, row, group) : 0);
-    return rounded_scale(al::to_float(p.scales.data[row * p.scales.row + group * p.scales.column])) | zero;
+    return products::int4_scale_bits(al::to_float(p.scales.data[row * p.scales.row + group * p.scales.column])) | zero;
   });
   const Nibbles codes = p.codes;
   if (!p.order && !codes.down && !codes.interleaved) {
@@ -99,7 +94,7 @@ AL_DEVICE al::Vec<float, N> values_at(const QuantizeParams& p, int row, int colu
   return al::widen(al::load_any<N>(from.data + row * from.row + column * from.column, from.column, p.to.k - column));
 }
 
-constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
+constexpr float kSignedRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the lowest bits
 
 AL_DEVICE void find_scales(const QuantizeParams& p) {
   constexpr int N = al::kGpu ? 8 : al::kSimdFloats;
@@ -112,10 +107,11 @@ AL_DEVICE void find_scales(const QuantizeParams& p) {
     }
     const float above = al::vector_reduce(al::Larger{}, highs), below = al::vector_reduce(al::Larger{}, lows);
     if (!(al::vector_reduce(al::Peak{}, peaks) < __builtin_inff())) *p.fault = 1;
-    const u32 scale =
-        rounded_scale(al::max(p.symmetric ? al::max(above, below) / 7 : above / 15 + below / 15, 0x1p-126f));
+    const u32 scale = products::int4_scale_bits(
+        al::max(p.symmetric ? al::max(above, below) / 7 : above / 15 + below / 15, 0x1p-126f));
     return scale |
-           (p.symmetric ? 8 : al::bit_cast<u32>(al::min(below / al::bit_cast<float>(scale), 15.0f) + kRounder) & 15);
+           (p.symmetric ? 8
+                        : al::bit_cast<u32>(al::min(below / al::bit_cast<float>(scale), 15.0f) + kSignedRounder) & 15);
   });
 }
 
@@ -123,12 +119,13 @@ AL_DEVICE void round_to_codes(const QuantizeParams& p) {
   constexpr int N = al::kGpu ? 8 : al::min(8, al::kSimdFloats);
   write_codes(p.to, [&](int row, int column) AL_INLINE {
     const u32 group = *group_at(p.to, row, column >> p.to.group_shift);
-    const float scale = al::bit_cast<float>(group & ~31u), zero = group & 31;
+    const float scale = products::int4_scale(group), zero = group & 31;
     u32 word = 0;
     AL_EACH (part, 8 / N) {
       const auto values = values_at<N>(p, row, column + part * N);
       AL_EACH (i, N) {
-        const float code = al::min(al::max(values[i] / scale + kRounder + zero, kRounder), kRounder + 15);
+        const float code =
+            al::min(al::max(values[i] / scale + kSignedRounder + zero, kSignedRounder), kSignedRounder + 15);
         word |= (al::bit_cast<u32>(code) & 15) << interleaved_shift(part * N + i);
       }
     }

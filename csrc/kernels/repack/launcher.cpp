@@ -12,7 +12,7 @@ constexpr i64 kMostLength = 1 << 29;
 bool read_packed(Packed& to, int32_t* codes, int32_t* groups, i64 rows, i64 k, int group_shift) {
   const int turns = al::kGpu ? al::min<i64>(al::ceil_div(k, kInt4Block), 1024) : 1;
   to = {reinterpret_cast<u32*>(codes), reinterpret_cast<u32*>(groups), int(rows), int(k), group_shift, turns};
-  return (rows == 0 || (codes && groups)) && reinterpret_cast<al::u64>(codes) % 16 == 0 && rows >= 0 &&
+  return (rows == 0 || (codes && groups)) && al::is_aligned(codes, al::kGpu ? 16 : 4) && rows >= 0 &&
          rows <= kMostLength && k > 0 && k <= kMostLength && group_shift >= 5 && group_shift <= 31;
 }
 
@@ -34,7 +34,8 @@ al_status al_int4_repack(int32_t* codes, int32_t* groups, int64_t rows, int64_t 
                          const void* zeros, const int64_t zeros_layout[4], int zero_offset, const int32_t* order,
                          al_stream stream) {
   Packed to;
-  if (!read_packed(to, codes, groups, rows, k, group_shift) || zero_offset < 0 || zero_offset > 16)
+  if (!read_packed(to, codes, groups, rows, k, group_shift) || (rows && !(words && scales)) || zero_offset < 0 ||
+      zero_offset > 16)
     return AL_INVALID_ARGUMENT;
   return al::launch(int4_repack, grid_of(to), stream,
                     {to,
@@ -49,7 +50,8 @@ al_status al_int4_quantize(int32_t* codes, int32_t* groups, int group_shift, con
                            const int64_t weight_shape[2], const int64_t weight_strides[2], int symmetric,
                            int32_t* fault, al_stream stream) {
   QuantizeParams p{{}, {static_cast<const T*>(weight), weight_strides[0], weight_strides[1]}, bool(symmetric), fault};
-  if (!read_packed(p.to, codes, groups, weight_shape[0], weight_shape[1], group_shift) || !fault)
+  if (!read_packed(p.to, codes, groups, weight_shape[0], weight_shape[1], group_shift) || !fault ||
+      (p.to.rows && !weight))
     return AL_INVALID_ARGUMENT;
   const al_status status = al::launch(int4_find_scales, grid_of(p.to), stream, p);
   return status ? status : al::launch(int4_round, grid_of(p.to), stream, p);

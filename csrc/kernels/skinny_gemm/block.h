@@ -35,7 +35,7 @@ class Block {
 
   // What the products of a choice are multiplied by.
   AL_DEVICE float factor(int choice) const {
-    return choice >= 0 && expert >= 0 ? experts::read<T>(p_.choice_weights, batch_, choice) : 1.0f;
+    return choice >= 0 && expert >= 0 ? products::read<T>(p_.choice_weights, batch_, choice) : 1.0f;
   }
 
   // A gate's row and its up's are neighbours in the block.

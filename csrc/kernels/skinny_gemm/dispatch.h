@@ -91,7 +91,7 @@ inline Choice choose(const Params& p, i64 tokens, i64 outputs, bool can_prepare,
   return needs_preparing(p, choice) && !(can_prepare && sizeof(InputElement) == 2) ? Choice{} : choice;
 }
 
-inline int floor_log2(i64 value) { return 63 - __builtin_clzll(al::max<i64>(value, 1)); }
+using al::floor_log2;
 
 // Each block stages x, so there are as few as give every thread the same number.
 inline int cpu_block_rows(i64 outputs) {

@@ -67,6 +67,32 @@ AL_DEVICE Floats alternate(Floats a, Floats b) {
 #endif
 }
 
+// Element places[i] of `words`, for each i.
+template <class Words, int N = sizeof(Words) / 4>
+AL_DEVICE Words permuted(Words words, Words places) {
+#ifdef __clang__
+  Words picked;
+  AL_EACH (i, N) picked[i] = words[places[i] % N];
+  return picked;
+#else
+  return __builtin_shuffle(words, places);
+#endif
+}
+
+// Of each word.
+template <class Words>
+AL_DEVICE Words byte_sums(Words words) {
+#ifdef __AVX2__
+  asm("vpmaddubsw %1, %0, %0\n\tvpmaddwd %2, %0, %0"
+      : "+&v"(words)
+      : "v"(Words{} + 0x01010101), "v"(Words{} + 0x00010001));
+  return words;
+#else
+  const Words pairs = (words & 0x00ff00ff) + (words >> 8 & 0x00ff00ff);
+  return (pairs & 0xffff) + (pairs >> 16);
+#endif
+}
+
 template <int N>
 AL_DEVICE Vec<u32, N> extend(Vec<u16, N> halves) {
 #ifdef __AVX2__

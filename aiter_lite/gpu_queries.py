@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from ctypes import byref, c_int, c_size_t, c_void_p
 
-from ..arrays.device import Device
-from ..errors import LaunchError
-from ..jit.runtimes import runtime
+from .arrays.device import Device
+from .errors import LaunchError
+from .jit.runtimes import runtime
 
 _DEVICE_ORDINAL = 9  # a pointer attribute, for both vendors
 _PREFIX = {"cuda": "cu", "hip": "hip"}
