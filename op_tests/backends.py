@@ -47,5 +47,6 @@ def simulated():
 
 
 def present():
+    """By default the CPU's two best levels."""
     cpus = [Cpu(level) for level in targets.this_cpu().compatible() if level.arch != "x86-64-v2"]
-    return cpus + simulated() + gpu_backend.present()
+    return cpus[: None if support.FULL else 2] + simulated() + gpu_backend.present()

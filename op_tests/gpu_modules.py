@@ -47,9 +47,3 @@ def audited(*arguments, status=0, **variables):
         support.missing(done.stderr)
     assert done.returncode == status and done.stdout, done.stderr
     return json.loads(done.stdout)
-
-
-# Each variant is a build, so a plain run audits only some of the products'.
-SOME_PRODUCTS = [
-    f"--variant={name}" for name in ("bfloat16-dense", "bfloat16-w8a8", "float16-int4") if not support.FULL
-]

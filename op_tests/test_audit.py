@@ -2,7 +2,6 @@
 
 import re
 import sys
-from fnmatch import fnmatchcase
 
 import gpu_modules
 import pytest
@@ -15,29 +14,33 @@ from aiter_lite.jit.recipe import Recipe
 from aiter_lite.jit.selection import chosen_modules
 
 SM_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120") if support.FULL else ("sm_90",)
-# Each variant is a build, so a plain run audits only some of the large families'.
-SOME_ATTENTION = ["bfloat16-dense-d128", "bfloat16-int8-d64", "float16-e4m3fn-d96", "float16-int4-d256"]
-SOME = dict.fromkeys(["skinny_gemm", "gemm"], gpu_modules.SOME_PRODUCTS)
-SOME["attention"] = [] if support.FULL else [f"--variant={name}" for name in SOME_ATTENTION]
-SOME["repack"] = [] if support.FULL else ["--variant=bfloat16"]
+
+
+def sample(spec, target):
+    """Each variant is a build, so a plain run audits only a few of a module's. The targets have different ones."""
+    labels, start = [*map(label, spec.variants())], sum(target.encode())
+    count = len(labels) if support.FULL else 3 if spec.name == "attention" else 1 if spec.name == "repack" else 2
+    return {labels[(start + 17 * index) % len(labels)] for index in range(count)}
 
 
 @pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
 def built_in(request):
     """Every kernel. That the build succeeds shows that it gave no warning."""
     options, strict = ["--target", request.param], gpu_modules.strict(request.param)
-    names = [spec.name for spec in chosen_modules((), None)]
-    return [row for name in names for row in audited(name, *options, *SOME.get(name, []), **strict)]
+    return [
+        row
+        for spec in chosen_modules((), None)
+        for row in audited(
+            spec.name, *options, *(f"--variant={name}" for name in sample(spec, request.param)), **strict
+        )
+    ]
 
 
 def test_no_built_in_kernel_spills_or_uses_scratch(built_in):
     target = targets.parse(built_in[0]["target"])
     specs = [spec for spec in chosen_modules((), None) if spec.supports(target)]
     assert {(row["module"], row["variant"]) for row in built_in} == {
-        (spec.name, label(variant))
-        for spec in specs
-        for variant in spec.variants()
-        if any(fnmatchcase(f"--variant={label(variant)}", each) for each in SOME.get(spec.name) or ["*"])
+        (spec.name, name) for spec in specs for name in sample(spec, str(target))
     }
     assert [row for row in built_in if row["spills"] or row["scratch"] or row["dynamic_stack"]] == []
 
@@ -53,7 +56,7 @@ def test_exl3_has_matrix_instructions_in_its_matrix_path_alone(built_in):
 
 def test_attention_multiplies_with_matrix_or_dot_instructions(built_in):
     rows = [row for row in built_in if re.search("attention_(narrow|wide|warpgroups)", row["name"])]
-    assert len(rows) >= 4
+    assert len(rows) >= 3
     for row in rows:
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         if re.match("gfx1[01]", row["target"]):
@@ -66,9 +69,8 @@ def test_fast_paths_hold_their_instructions(built_in):
     for row in (row for row in built_in if row["module"] != "attention"):
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         quantises = re.search("quant|int8|int4|fp8|fp4|float8|float4", name)
-        assert counts["load128"] or re.search(
-            "strided|staged|prepare|experts|general|exl3_cut|exl3_decode|int4_repack", name
-        ), name
+        narrow = re.search("strided|staged|prepare|experts|general|exl3_cut|exl3_decode|int4_repack", name)
+        assert counts["load128"] or narrow, name
         assert counts["divide"] == 0 or quantises, name
         if row["target"].startswith("gfx"):
             assert counts["ds_bpermute"] == 0, name

@@ -18,7 +18,6 @@ from aiter_lite.jit import cache, paths, probe, targets
 from aiter_lite.jit.config import label, module_spec
 from aiter_lite.jit.interface import interface
 from aiter_lite.jit.recipe import Recipe, Tool
-from aiter_lite.jit.selection import chosen_modules
 from aiter_lite.reference import rmsnorm as reference
 from aiter_lite.reference.compare import ulps
 
@@ -27,9 +26,9 @@ HEADER = os.path.join(paths.INCLUDE, "aiter_lite", "rmsnorm.h")
 
 
 def sample():
-    """Options for every variant in a full run, else for the first and last of each module."""
-    ends = [variant for spec in chosen_modules((), None) for variant in (spec.variants()[0], spec.variants()[-1])]
-    return [] if support.FULL else [f"--variant={label(variant)}" for variant in ends]
+    """Options for every variant in a full run, else for one or two of each module."""
+    some = "bfloat16-plain", "float32-quant", "bfloat16-int4", "bfloat16", "float16-int4-d256", "default"
+    return [] if support.FULL else [f"--variant={name}" for name in some]
 
 
 def built(target, variant=None, **variables):
@@ -59,7 +58,11 @@ def test_a_warning_would_fail_those_builds(tmp_path):
 @pytest.mark.parametrize(
     ("version", "target"),
     [
-        *((19, name) for name in support.GFX_TARGETS if name not in ("gfx950", "gfx1250")),
+        *(
+            (19, name)
+            for name in support.GFX_TARGETS
+            if name not in ("gfx950", "gfx1250", *["gfx1201"] * (not support.FULL))
+        ),
         # The usual audit of these gets the clang 15 behind Debian's hipcc.
         *((22, name) for name in support.GFX_TARGETS if name in ("gfx90a", "gfx1030", "gfx1100")),
     ],

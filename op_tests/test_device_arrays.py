@@ -267,6 +267,7 @@ al.empty(1, "int8", "{vendor}:0")"""
     assert f"pip install 'aiter-lite[{vendor}]'" in support.python(code, check=False).stderr
 
 
+@on_a_gpu
 def test_a_new_cache_has_zeros(device):
     al.to_device(np.ones((3, 4096), np.uint8), device)  # its memory goes back to the pool
     memory = al.PagedKVCache(3, 16, 1, 64, format="float16", device=device).memory

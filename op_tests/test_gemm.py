@@ -182,17 +182,9 @@ def check_every_tile(backend, dtype, rng, form, splits=(1, 0, 2)):
         )
         if width == 16:
             k *= 2
-        weight, exact = make(
-            rng,
-            {
-                "fp8": "fp8-block",
-                "w8a8": "fp8-channel" if case == 2 else "fp8-block",
-                "int4": "int4-32" if case == 4 else "int4-128",
-            }.get(form, "dense"),
-            outputs,
-            k,
-            element,
-        )
+        kinds = {"fp8": "fp8-block", "w8a8": "fp8-channel" if case == 2 else "fp8-block"}
+        kind = ("int4-32" if case == 4 else "int4-128") if form == "int4" else kinds.get(form, "dense")
+        weight, exact = make(rng, kind, outputs, k, element)
         x = values = normal(rng, (tokens, k), FN if form == "w8a8" else element)
         scale, bias = None, normal(rng, outputs, element)
         if form == "w8a8":

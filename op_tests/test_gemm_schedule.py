@@ -144,9 +144,10 @@ def test_never_deferring_gives_wrong_results_where_a_read_spans(mutant):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
 def test_the_machine_code_keeps_to_the_schedule(target):
-    rows = gpu_modules.audited("gemm", "--target", target, *gpu_modules.SOME_PRODUCTS, **gpu_modules.strict(target))
+    some = [] if support.FULL else ["--variant=bfloat16-*"]
+    rows = gpu_modules.audited("gemm", "--target", target, *some, **gpu_modules.strict(target))
     rows = [row for row in rows if "_plain_" in row["name"] or "_general_" in row["name"]]
-    assert len(rows) >= 11
+    assert len(rows) >= 10
     for row in rows:
         tile, loop, single = (
             Tile(*map(int, row["name"].split("_")[4:])),

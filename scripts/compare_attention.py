@@ -22,6 +22,8 @@ from aiter_lite.bench.workload import Arrays
 TABLE = attention.FAMILY.usual_shapes
 OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000), (100, 14, 2, 128, 2500)]
 UNTUNED: list[Shape] = [(13, 40, 8, 128, 7000), (3, 16, 8, 256, 20000), (128, 32, 4, 128, 2048)]
+PREFILLS: list[Shape] = [(1, 32, 8, 128, 4096), (1, 32, 8, 128, 16384), (3, 28, 4, 128, 2500), (1, 32, 8, 64, 4096)]
+BACKENDS: dict[str, list[Any]] = {"decode": [None], "prefill": ["flash", "cudnn"], "write": []}
 QUANTISED = ["fp8_e4m3fn", "int8_per_token_head", "int8_fp16_block", "int4_fp16_block"]
 
 
@@ -30,8 +32,9 @@ def _sides(a: Arrays, shape: Shape) -> list[Any]:
     return list(as_torch(a["memory"]).view(torch.bfloat16).view(-1, 2, shape[2], attention.BLOCK, shape[3]).unbind(1))
 
 
-def sdpa(device: Device, shape: Shape, causal: bool) -> Contender:
-    """Its keys and values are contiguous. Decode takes torch's choice of back end, and prefill the flash one."""
+def sdpa(device: Device, shape: Shape, backend: str | None = None) -> Contender:
+    """Its keys and values are contiguous. Decode takes torch's choice of back end, and prefill names one."""
+    causal = backend is not None
     batch, heads, kv_heads, size, length = shape
 
     def prepare(a: Arrays) -> Step:
@@ -44,7 +47,9 @@ def sdpa(device: Device, shape: Shape, causal: bool) -> Contender:
             query = query.reshape(batch, kv_heads, -1, size)
 
         def run() -> Returned:
-            with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if causal else contextlib.nullcontext():
+            with (
+                sdpa_kernel(getattr(SDPBackend, f"{backend}_attention".upper())) if causal else contextlib.nullcontext()
+            ):
                 out = torch.nn.functional.scaled_dot_product_attention(
                     query, key, value, is_causal=causal, enable_gqa=True
                 )
@@ -52,7 +57,7 @@ def sdpa(device: Device, shape: Shape, causal: bool) -> Contender:
 
         return run
 
-    return Contender("torch", prepare, recorder(device))
+    return Contender(backend or "torch", prepare, recorder(device))
 
 
 def flashinfer_decode(device: Device, shape: Shape, backend: str | None) -> Contender:
@@ -82,7 +87,7 @@ def compared(device: Device, step: str, shapes: Sequence[Shape], with_flashinfer
     """Each quantised format is listed with the peers' times on bf16."""
     results = []
     for shape in shapes:
-        peers = [sdpa(device, shape, step == "prefill")] if step != "write" else []
+        peers = [sdpa(device, shape, backend) for backend in BACKENDS[step]]
         if with_flashinfer:  # without tensor cores it has no kernel for some sizes of group
             kinds = ["fa2", "fa3", *[None] * (shape[1] // shape[2] in (1, 2, 3, 4, 8))]
             peers += [flashinfer_decode(device, shape, kind) for kind in kinds]
@@ -96,7 +101,7 @@ def compared(device: Device, step: str, shapes: Sequence[Shape], with_flashinfer
 
 SUITES: dict[str, Callable[[Device], list[Result]]] = {
     "decode": lambda device: compared(device, "decode", [*TABLE, *OTHERS, *UNTUNED], with_flashinfer=True),
-    "prefill": lambda device: compared(device, "prefill", [(1, 32, 8, 128, length) for length in (4096, 16384)]),
+    "prefill": lambda device: compared(device, "prefill", PREFILLS),
     "write": lambda device: compared(device, "write", [(1, 8, 8, 128, 16384)]),
     "cpu": lambda device: compared(
         device, "decode", [(1, 32, 8, 128, 16384), (8, 32, 8, 128, 2048), (1, 9, 3, 64, 2000)]
@@ -104,4 +109,4 @@ SUITES: dict[str, Callable[[Device], list[Result]]] = {
 }
 
 if __name__ == "__main__":
-    main(__doc__, "attention", SUITES, ["torch", "flashinfer"])
+    main(__doc__, "attention", SUITES, ["torch", "flash", "cudnn", "flashinfer"])

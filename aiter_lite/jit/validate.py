@@ -62,7 +62,7 @@ def _shown(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:76]} ..."
 
 
-def _check_plain(config: Config, ModuleSpec, label, value: Any, path: tuple[str | int, ...]) -> None:
+def _check_plain(config: Config, value: Any, path: tuple[str | int, ...]) -> None:
     if len(path) > MAX_DEPTH:
         raise config.error(_place(path), f"nested deeper than the limit of {MAX_DEPTH}")
     if isinstance(value, dict):
@@ -84,7 +84,7 @@ def _names_in(folder: str) -> list[str]:
     return next(([*folders, *files] for _, folders, files in os.walk(folder)), [])
 
 
-def _check_module(config: Config, ModuleSpec, label, path: tuple[str, ...], module: dict[str, Any]) -> None:
+def _check_module(config: Config, path: tuple[str, ...], module: dict[str, Any]) -> None:
     axes = module.get("variants", {})
     if (count := math.prod(map(len, axes.values()))) > MAX_VARIANTS:
         raise config.error(_place((*path, "variants")), f"{count} variants; the limit is {MAX_VARIANTS}")
