@@ -80,7 +80,7 @@ def test_misuse_is_refused(device):
     array = al.empty((4, 8), "float32", device)
     for error, text, action in [
         (ValueError, "within bytes 0 to 128, got 4 to 132", lambda: array.as_strided([32], [4], offset=4)),
-        (ValueError, "multiple of 4 bytes", lambda: array.as_strided([2], [6])),
+        (ValueError, "aligned to its 4-byte elements", lambda: array.as_strided([2], [6])),
         (TypeError, "integers, slices", lambda: array[[0, 1]]),
         (IndexError, "out of bounds", lambda: array[4]),
         (TypeError, "dtype float32, got float64", lambda: array.copy_from(np.zeros((4, 8)))),

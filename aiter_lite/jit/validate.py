@@ -10,7 +10,7 @@ from typing import Any
 import jsonschema
 
 from . import paths
-from .config import MAX_DEPTH, MAX_VARIANTS, Config, suggestion
+from .config import MAX_DEPTH, MAX_VARIANTS, Config, ModuleSpec, label, suggestion
 
 _KINDS = {
     "object": "an object",

@@ -19,7 +19,7 @@ class Decoder {
   };
 
   AL_DEVICE explicit Decoder(const Format& format)
-      : half_bits_(HalfBits ? HalfBits : format.half_bits), hash_(Hash::of(Mul1 ? kMul1 : format.codebook)) {}
+      : half_bits_(HalfBits ? HalfBits : format.half_bits), hash_(Hash::of(Mul1 ? i64(kMul1) : format.codebook)) {}
 
   AL_DEVICE Run run(u32 column, u32 p) const {
     const RunEnd end = HalfBits == 8 ? RunEnd{int(column % 8 * 4 + p), column < 8 ? 16 : 0}
