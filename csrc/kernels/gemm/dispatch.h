@@ -62,9 +62,11 @@ inline bool suits(const Product& p, Case wanted) {
   const bool transposed = w.column != 1 || p.x.column != 1;
   if (transposed && (kKind != kDense || (p.gated && p.outputs % 16))) return false;  // a box starts on 16 bytes
   const bool in_groups = group_shift < (kKind == kW8a8 ? 31 : 7);
-  return wanted == (transposed ? kTmaTransposed : in_groups ? kTmaGroups : kTma) &&
-         boxed_weight(p, 0).is_mappable() && boxed_x(p, 0).is_mappable() && (group_shift >= 7 || kKind == kInt4) && !p.x.e8m0 &&
-         in_reach(p.slots, p.x.scale_row, 0, 0);
+  return wanted == (transposed  ? kTmaTransposed
+                    : in_groups ? kTmaGroups
+                                : kTma) &&
+         boxed_weight(p, 0).is_mappable() && boxed_x(p, 0).is_mappable() && (group_shift >= 7 || kKind == kInt4) &&
+         !p.x.e8m0 && in_reach(p.slots, p.x.scale_row, 0, 0);
 }
 
 // For experts, `token_tiles` is an estimate.

@@ -20,7 +20,8 @@ constexpr bool kMayTranspose = kTile.for_case == kTmaTransposed;
 static_assert(kKind != kFloat32 && kRows <= 192 && kTile.wave_rows == 16 && kTile.wave_tokens == kTokens &&
                   kTile.depth() == kDepth,
               "a TMA tile has up to 192 rows, 16 for each wave, and 128 bytes; or 256 if only the weight is quantised");
-static_assert(kTile.for_case != kTmaGroups || kKind == kW8a8 || kKind == kInt4, "tma_groups is for fp8 on both sides, and for int4");
+static_assert(kTile.for_case != kTmaGroups || kKind == kW8a8 || kKind == kInt4,
+              "tma_groups is for fp8 on both sides, and for int4");
 static_assert(!kMayTranspose || (kKind == kDense && kRows == 128 && kTokens % 64 == 0),
               "only 16-bit boxes of 64 x 64 can be transposed");
 

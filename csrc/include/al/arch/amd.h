@@ -84,7 +84,7 @@ AL_DEVICE float exp2(float x) {
 // DPP controls. A row is 16 lanes.
 constexpr int kSwapNeighbours = 0xb1;  // quad_perm:[1,0,3,2]
 constexpr int kSwapPairs = 0x4e;       // quad_perm:[2,3,0,1]
-constexpr int kQuadMirror = 0x1b;  // quad_perm:[3,2,1,0]
+constexpr int kQuadMirror = 0x1b;      // quad_perm:[3,2,1,0]
 constexpr int kRowMirror = 0x140;
 constexpr int kRowHalfMirror = 0x141;
 constexpr int kRowBroadcast15 = 0x142;  // lane 15 of each row to the next row; before gfx10 only
