@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from . import dtypes
-from .device import CPU, Device, recording
+from .device import CPU, DLPACK_CODES, Device, recording
 from .dlpack import UNORDERED, Borrowed
 from .producers import Fresh, Lent, Producer
 from .view import Shape
+
+_DEFAULT_STREAMS = {DLPACK_CODES["cuda"]: 1, DLPACK_CODES["hip"]: 0}  # as DLPack spells them
 
 
 @functools.lru_cache(1024)
@@ -27,10 +29,10 @@ class Jax(Producer):
 
     @staticmethod
     def lend(array: Any, stream: int | None, flags: int = 0) -> Lent:
-        """The export waits for the array. The quick way is for the default stream, on which nothing is captured."""
+        """The quick way is for the default stream, on which nothing is captured. The export makes that wait."""
         if stream or recording.active:
             raise ValueError
-        return array.__dlpack__(), 0, 0, flags | UNORDERED
+        return array.__dlpack__(stream=_DEFAULT_STREAMS.get(array.__dlpack_device__()[0])), 0, 0, flags | UNORDERED
 
     def device(self, array: Any) -> Device:
         if isinstance(array, sys.modules["jax"].core.Tracer):

@@ -11,8 +11,8 @@ struct Speed {
 };
 
 // Fitted to sweeps on Hopper. The rates are for each compute unit.
-constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 26;
-constexpr float kFinishNs = 1400;                     // for the launch that adds partial sums
+constexpr float kMemoryBytesPerNs = 22, kCacheBytesPerNs = 32;
+constexpr float kFinishNs = 2000;                     // for the launch that adds partial sums
 constexpr float kPairFactor = 0.973f, kPairNs = 250;  // pairs load less, and start later
 constexpr float kStraddleFactor = 1.1f;  // Stream-K's blocks are at different places in K, so L2 merges fewer requests
 constexpr float kAloneFactor = 0.85f;    // for a block whose compute unit has room for more
