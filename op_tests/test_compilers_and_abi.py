@@ -25,10 +25,10 @@ RMSNORM = module_spec("rmsnorm")
 HEADER = os.path.join(paths.INCLUDE, "aiter_lite", "rmsnorm.h")
 
 
-def sample():
+def sample(*more):
     """Options for every variant in a full run, else for one or two of each module."""
     some = "bfloat16-plain", "float32-quant", "bfloat16-int4", "bfloat16", "float16-int4-d256", "default"
-    return [] if support.FULL else [f"--variant={name}" for name in some]
+    return [] if support.FULL else [f"--variant={name}" for name in (*some, *more)]
 
 
 def built(target, variant=None, **variables):
@@ -44,8 +44,8 @@ def test_host_code_builds_with_no_warning(compiler, package):
     """The GPU targets are built in the same way for their audit."""
     levels = [str(level) for level in targets.this_cpu().compatible()] if support.FULL else ["cpu"]
     command = shlex.join([need_program(compiler, package), "-Werror", "-Wall", "-Wextra"])
-    wanted = ",".join([*levels, "sim:gfx942"])
-    support.cli("prewarm", "--target", wanted, *sample(), CXX=command, AITER_LITE_CACHE=own_cache(package), timeout=900)
+    wanted, variants = ",".join([*levels, "sim:gfx942"]), sample("bfloat16-int8-d64")
+    support.cli("prewarm", "--target", wanted, *variants, CXX=command, AITER_LITE_CACHE=own_cache(package), timeout=900)
 
 
 def test_a_warning_would_fail_those_builds(tmp_path):

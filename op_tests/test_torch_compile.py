@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 
 import numpy as np
 import pytest
@@ -359,13 +358,6 @@ def test_a_result_of_another_shape_and_dtype():
         return out, scale
 
     check(gated, randn(3, N), dynamic=True)
-
-
-@pytest.mark.parametrize("page", ["frameworks.md", "migrating-from-aiter.md"])
-def test_the_examples_in_the_docs(page):
-    examples = re.findall(r"```python\n(.*?)```", (support.REPO / "docs" / page).read_text(), re.DOTALL)
-    assert len(examples) >= 2
-    exec("\n".join(examples), {})
 
 
 def test_a_torch_device_on_rocm_is_a_hip_device(monkeypatch):

@@ -1,6 +1,6 @@
 """Times `linear` and `moe` at many tokens beside torch (cuBLAS, or oneDNN on the CPU) and numpy.
 
-python scripts/compare_gemm.py cuda:0 table layers ragged handover portable grid quantised other moe --save docs/results
+python scripts/compare_gemm.py cuda:0 table layers layers-fp8 ragged handover portable grid quantised other moe
 python scripts/compare_gemm.py cpu cpu
 """
 
@@ -54,6 +54,9 @@ SUITES: dict[str, Callable[[Device], list[Result]]] = {
     ),
     "layers": lambda device: measured(
         device, ["dense"], [(t, *layer) for t in TOKENS for layer in LAYERS], dense_peer(device)
+    ),
+    "layers-fp8": lambda device: measured(
+        device, ["w8a8t"], [(t, *layer) for t in TOKENS for layer in LAYERS], fp8_peer(device)
     ),
     "ragged": lambda device: measured(
         device, ["dense"], [(t, *layer) for t in (48, 200, 333, 777, 3000) for layer in LLAMA_3_8B], dense_peer(device)

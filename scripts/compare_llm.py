@@ -301,7 +301,7 @@ def gpu() -> Figures:
     rounds = [{name: milliseconds(run) for name, run in steps.items()} for _ in range(5)]
     figures = {f"{name}, ms": statistics.median(each[name] for each in rounds) for name in steps}
     return figures | {
-        "generate, ms": 1e3 / best_rate(lambda: model.generate(range(CONTEXT))),
+        "aiter_lite with the host loop, ms": 1e3 / best_rate(lambda: model.generate(range(CONTEXT))),
         "weights, GB": size / 1e9,
     }
 
@@ -311,6 +311,10 @@ SUITES = {suite.__name__: suite for suite in (accuracy, start, cpu, gpu)}
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="+", choices=SUITES)
-    for suite in parser.parse_args().suites:
-        for name, figure in SUITES[suite]().items():
-            print(f"{name:64}{figure:10.3f}", flush=True)
+    parser.add_argument("--save", type=Path, help="a folder for the results")
+    options = parser.parse_args()
+    for suite in options.suites:
+        figures = {name: round(float(figure), 3) for name, figure in SUITES[suite]().items()}
+        print(*(f"{name:64}{figure:10.3f}" for name, figure in figures.items()), sep="\n", flush=True)
+        if options.save:
+            (options.save / f"llm-{suite}.json").write_text(json.dumps(figures, indent=2) + "\n")

@@ -83,7 +83,8 @@ def _device_flags(target: Target, vendor: bool) -> tuple[str, ...]:
         )
     if target.kind == "sim":  # -O1 would move loads out of their conditions, which the checks take for races
         return (*_host_flags(target), "-Og", *_SIM_CHECKS, "-fno-exceptions", "-fno-math-errno", "-Wno-psabi")
-    return (*_host_flags(target), "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi")
+    whole = ["-mprefer-vector-width=512"] if target.arch == "x86-64-v4" else []  # or clang halves each vector
+    return (*_host_flags(target), *whole, "-fno-math-errno", "-ffp-contract=fast", "-Wno-psabi")
 
 
 def _host_flags(target: Target) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-// Two GPUs made of host memory, behind the names of both libcuda and libamdhip64. Every kernel is shift.cu's.
+// Two GPUs made of host memory, behind the names of both libcuda and libamdhip64. Only shift.cu's kernel has an effect.
 // Work runs as late as the streams' rules allow, so a missing wait gives a wrong result, and freed memory is unmapped.
 #include <dlfcn.h>
 #include <stdio.h>
@@ -94,7 +94,10 @@ int copy_rows(char* to, size_t to_pitch, char* from, size_t from_pitch, size_t w
   });
 }
 
-int launch(Stream* stream, void** arguments) {
+char shift_kernel, other_kernel;
+
+int launch(void* function, Stream* stream, void** arguments) {
+  if (function != &shift_kernel) return queue(stream, [] {});
   return queue(stream, [p = *static_cast<ShiftParams*>(arguments[0])] {
     for (long i = 0; i < p.n; ++i) p.out[i] = p.in[i] + p.amount;
   });
@@ -207,7 +210,9 @@ API(cuMemsetD8Async, hipMemsetAsync)(char* to, unsigned char value, size_t size,
 }
 
 SAME(ModuleLoadData)(void** module, void* image) { return *module = image, kOk; }
-SAME(ModuleGetFunction)(void** function, void* module, const char*) { return *function = module, kOk; }
+SAME(ModuleGetFunction)(void** function, void*, const char* name) {
+  return *function = strstr(name, "add_amount") ? &shift_kernel : &other_kernel, kOk;
+}
 SAME(ThreadExchangeStreamCaptureMode)(int*) { return kOk; }
 
 extern "C" {
@@ -216,6 +221,7 @@ extern "C" {
 
 int hipGetDevice(int* device) { return *device = hip_device, kOk; }
 int hipSetDevice(int device) { return hip_device = device, kOk; }
+int hipDeviceGetAttribute(int* value, int, int) { return *value = 64, kOk; }
 int hipGetLastError() { return kOk; }
 const char* hipGetErrorString(int) { return "refused by the stand-in"; }
 int hipGetDevicePropertiesR0600(char* properties, int) { return strcpy(properties + 1160, "gfx942"), kOk; }
@@ -229,8 +235,8 @@ int hipMemcpy2DAsync(char* to, size_t to_pitch, char* from, size_t from_pitch, s
   return copy_rows(to, to_pitch, from, from_pitch, width, height, stream);
 }
 
-int hipModuleLaunchKernel(void*, int, int, int, int, int, int, int, Stream* stream, void** arguments) {
-  return launch(stream, arguments);
+int hipModuleLaunchKernel(void* function, int, int, int, int, int, int, int, Stream* stream, void** arguments) {
+  return launch(function, stream, arguments);
 }
 
 #else
@@ -265,7 +271,9 @@ int cuMemcpy2DAsync(const Copy2D* c, Stream* stream) {
   return copy_rows(c->to.device, c->to.pitch, c->from.device, c->from.pitch, c->width, c->height, stream);
 }
 
-int cuLaunchKernelEx(Stream** config, void*, void** arguments) { return launch(config[4], arguments); }
+int cuLaunchKernelEx(Stream** config, void* function, void** arguments) {
+  return launch(function, config[4], arguments);
+}
 
 // How cuda-bindings finds every function.
 int cuGetProcAddress_v2(const char* name, void** function, int, long, int*) {

@@ -45,7 +45,7 @@ AL_DEVICE Vec<float, N> decode_e4m3(Pack<u8, N> codes, bool fnuz) {
 // N codes of int8.
 template <int N>
 AL_DEVICE Vec<float, N> widen_signed(Pack<u8, N> codes) {
-#if defined(AL_CPU) && defined(__AVX2__)
+#if defined(AL_CPU) && defined(__AVX2__) && !defined(__clang__)
   if constexpr (N == 8 || N == kSimdFloats) {  // g++ would convert in pieces
     Vec<i32, N> wide;
     asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(codes.image));

@@ -91,19 +91,22 @@ using Sums = Floats[kVectors];
 
 // For each step, the input that each lane's run has there.
 AL_DEVICE void spread(const f16* x, Inputs& inputs) {
+  Words places;
+  AL_EACH (i, N) places[i] = i / 2 % 4 * 8;
   AL_EACH (part, kStageDepth / 32) {
-    float values[32];
-    AL_EACH (p, 4) al::store(values + 8 * p, al::narrow<float>(al::widen(al::load<8>(x + 32 * part + 8 * p))));
+    Words values[32 / N];
+    AL_EACH (v, 32 / N) values[v] = al::bit_cast<Words>(al::widen(al::load<N>(x + 32 * part + N * v)));
     AL_EACH (step, 8) {
-      Floats own;
-      AL_EACH (i, N) own[i] = values[i / 2 % 4 * 8 + step];
-      inputs[8 * part + step] = own;
+      Words own = {};
+      AL_EACH (v, 32 / N) own = places / N == v ? al::arch::permuted(values[v], places % N + step) : own;
+      inputs[8 * part + step] = al::bit_cast<Floats>(own);
     }
   }
 }
 
+// Inlined, it would lose registers to the decoder's constants.
 template <int Rows>
-AL_DEVICE void multiply(const Floats (&weights)[kSteps][kVectors], const Inputs* inputs, Sums* sums) {
+[[gnu::noinline]] void multiply(const Floats (&weights)[kSteps][kVectors], const Inputs* inputs, Sums* sums) {
   for (int first = 0; first < kVectors; first += 4) {
     Floats own[Rows][4];
     AL_EACH (r, Rows)
