@@ -33,14 +33,13 @@ AL_KERNEL(embed_kernel, p) {
 AL_KERNEL(pick_kernel, p) {
   AL_SHARED al::ReduceScratch scratch[2];
   const float* row = p.logits + i64(al::block_x()) * p.vocabulary;
-  const int lanes = al::threads_x();
   float best = al::Larger::kIdentity;
   int place = 0;
-  for (int column = al::thread_x(); column < p.vocabulary; column += lanes) {
+  for (int column = al::thread_x(); column < p.vocabulary; column += kPickThreads) {
     if (row[column] > best) best = row[column], place = column;
   }
-  const bool wins = best == al::row_reduce(al::Larger{}, best, lanes, scratch[0]);
-  const float first = -al::row_reduce(al::Larger{}, wins ? -place : al::Larger::kIdentity, lanes, scratch[1]);
+  const bool wins = best == al::row_reduce(al::Larger{}, best, kPickThreads, scratch[0]);
+  const float first = -al::row_reduce(al::Larger{}, wins ? -place : al::Larger::kIdentity, kPickThreads, scratch[1]);
   if (al::thread_x() == 0) p.tokens[al::block_x()] = first;
 }
 
@@ -57,8 +56,7 @@ al_status embed(void* out, const int64_t out_shape[2], const void* table, const 
 al_status pick(int64_t* tokens, al_size tokens_size, const float* logits, const int64_t logits_shape[2],
                al_stream stream) {
   if (tokens_size != logits_shape[0] || logits_shape[1] > 1 << 24) return AL_INVALID_ARGUMENT;
-  const int vocabulary = logits_shape[1], lanes = al::min(64 * (1 + vocabulary / 2048), kPickThreads);  // whole waves
-  return al::launch(pick_kernel, {tokens_size, lanes}, stream, {tokens, logits, vocabulary});
+  return al::launch(pick_kernel, {tokens_size, kPickThreads}, stream, {tokens, logits, int(logits_shape[1])});
 }
 
 #endif
