@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance from the files in docs/results."""
+"""Draws the plots of the performance pages from the files in docs/results."""
 
 import json
 import statistics
@@ -34,7 +34,8 @@ def draw_leads(name: str, panels: Mapping[str, Leads]) -> None:
             axes.plot(statistics.geometric_mean(values), line, "|", color="tab:red", markersize=12, markeredgewidth=2)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_xscale("log", base=2)
-        axes.xaxis.set_major_formatter("{x:.3g}")
+        axes.locator_params("x", numticks=7)
+        axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
         axes.set_yticks(range(len(leads)), list(leads), fontsize=9)
         axes.set(title=title, xlabel="times the best peer's speed", ylim=(lines - 0.5, -0.5))
     save(figure, name)
