@@ -4,6 +4,7 @@ import ctypes
 import gc
 import sys
 import types
+import weakref
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object
 
 import numpy as np
@@ -12,7 +13,7 @@ import support
 from host_gpu import make_shift
 
 import aiter_lite as al
-from aiter_lite.arrays import dlpack, libraries, producers
+from aiter_lite.arrays import dlpack, host_scratch, libraries, producers
 from aiter_lite.arrays.device import CPU
 from aiter_lite.arrays.dlpack import ExchangeApi, Tensor, VersionedTensor
 from aiter_lite.ops import helper
@@ -283,3 +284,20 @@ def test_an_exchange_api_allocates_the_result(shift):
     producer = producers.Exchange(ExchangeApi.of(torch.Tensor))
     result = producer.empty(torch.ones(1), (2, 3), "bfloat16")
     assert (result.shape, result.dtype, sys.getrefcount(result)) == ((2, 3), torch.bfloat16, 2)
+
+
+def test_a_large_host_workspace_is_reused_only_once_nothing_holds_it():
+    size = host_scratch.LEAST_KEPT
+    al.release_memory("cpu")
+    view = host_scratch.take(2 * size)[:8]
+    view[:] = 7
+    assert not np.shares_memory(view, host_scratch.take(size))
+    del view
+    again = host_scratch.take(size + 1)
+    assert again.shape == (size + 1,) and (again[:8] == 7).all()
+    memory = weakref.ref(again.base.obj)
+    del again
+    assert memory() is not None
+    al.release_memory("cpu")
+    assert memory() is None
+    assert len(host_scratch.take(size)) == size and len(host_scratch.take(3 * size)) == 3 * size

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from . import dtypes
+from . import dtypes, host_scratch
 from .device import CPU, DLPACK_CODES, Device, recording
 from .dlpack import UNORDERED, Borrowed
 from .producers import Fresh, Lent, Producer
@@ -52,7 +50,7 @@ class Jax(Producer):
 
     def scratch(self, like: Any, size: int) -> Any:
         """Each new size would be a compile."""
-        return np.empty(size, np.uint8) if self.device(like) == CPU else super().scratch(like, 1 << size.bit_length())
+        return host_scratch.take(size) if self.device(like) == CPU else super().scratch(like, 1 << size.bit_length())
 
     def empty_as(self, like: Any, shape: Shape) -> Any:
         return self.empty(like, shape, like.dtype.type.__name__)

@@ -6,9 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
-from . import dlpack
+from . import dlpack, host_scratch
 from .device import CPU, Device, stream_handle
 from .dlpack import WRITABLE, Borrowed, ExchangeApi
 from .producers import Lent, Producer
@@ -83,8 +81,7 @@ class Torch(Producer):
         return like.new_empty(*(shape or [()]))
 
     def scratch(self, like: Any, size: int) -> Any:
-        """numpy asks for huge pages, and torch does not."""
-        return np.empty(size, np.uint8) if like.is_cpu else like.new_empty(size, dtype=self.torch.uint8)
+        return host_scratch.take(size) if like.is_cpu else like.new_empty(size, dtype=self.torch.uint8)
 
     def empty_like(self, like: Any) -> Any:
         try:

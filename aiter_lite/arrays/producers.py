@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from . import dlpack, dtypes
+from . import dlpack, dtypes, host_scratch
 from .device import CPU, Device
 from .dlpack import Borrowed, ExchangeApi, Tensor
 from .view import Shape, View, view
@@ -111,6 +111,9 @@ class Numpy(Producer):
 
     def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
         return np.empty(shape, dtypes.numpy_dtype(dtype))
+
+    def scratch(self, like: Any, size: int) -> Any:
+        return host_scratch.take(size)
 
     def empty_as(self, like: Any, shape: Shape) -> Any:
         return np.empty(shape, like.dtype)

@@ -7,6 +7,7 @@ import threading
 import weakref
 from typing import Any
 
+from ..arrays import host_scratch
 from ..arrays.device import CPU, Device
 from ..gpu_queries import outside_capture_rules
 from .driver import driver
@@ -106,6 +107,8 @@ class Memory:
 
 
 def release_memory(device: object) -> None:
-    """Waits for the device, and gives the memory of dropped arrays back to the driver."""
-    if (where := Device.parse(device)) != CPU:
+    """Waits for the device, and gives the memory of dropped arrays back to the driver or the system."""
+    if (where := Device.parse(device)) == CPU:
+        host_scratch.release()
+    else:
         heap(where).collect(pools_too=True)
