@@ -38,7 +38,7 @@ def folder(script):
     try:
         return script["llm"].find(script["MODEL"])
     except OSError as error:
-        pytest.skip(f"needs {script['MODEL']} from the hub or its cache: {error}")
+        support.missing(f"needs {script['MODEL']} from the hub or its cache: {error}")
 
 
 def test_a_real_model_is_as_accurate_as_transformers(script, folder):
@@ -101,6 +101,23 @@ def test_after_the_prewarm_in_the_docs_it_needs_no_compiler_and_no_torch(folder,
 
 
 @pytest.mark.parametrize(
+    ("left_out", "options", "complaint"),
+    [
+        ("", ["--model", "./nowhere"], "nowhere/tokenizer.json"),
+        ("model.safetensors", [], "safetensors files must have model.layers.0"),
+        ("", ["--max-tokens", "9000"], "may have 8192 tokens"),
+        ("", ["--device", "gpu"], "device must be"),
+    ],
+)
+def test_bad_input_gets_one_line(folder, tmp_path, left_out, options, complaint):
+    for path in folder.iterdir():
+        if path.name != left_out:
+            (tmp_path / path.name).symlink_to(path)
+    done = support.run(sys.executable, EXAMPLES / "llm.py", "Hi", "--model", tmp_path, *options, check=False)
+    assert done.returncode == 1 and complaint in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
     ("kind", "settings"),
     [
         ("Llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA_3}, "head_dim": 128}),
@@ -118,7 +135,10 @@ def test_other_models_of_the_family_in_shards(script, tmp_path, kind, settings):
     for parameter in theirs.requires_grad_(False).parameters():
         parameter.copy_(torch.randn_like(parameter).mul(0.1 if parameter.ndim > 1 else 1).bfloat16())
     theirs.save_pretrained(tmp_path, max_shard_size="300KB")
-    model, prompt = script["llm"].load(tmp_path, 600), np.random.default_rng(0).integers(0, 300, 590).tolist()
+    model, prompt = (
+        script["llm"].load(tmp_path, 600, device="cpu:0"),
+        np.random.default_rng(0).integers(0, 300, 590).tolist(),
+    )
     got, new = np.concatenate([*map(model.logits, model.prefill(prompt))]), list(model.generate(prompt))
     wanted = theirs(torch.tensor([prompt + new])).logits[0].numpy()
     assert len(new) == 10 and np.linalg.norm(got - wanted[:590]) < 0.02 * np.linalg.norm(wanted[:590])

@@ -92,13 +92,10 @@ def start() -> Figures:
     return figures
 
 
-def best_rate(tokens: Callable[[], Any]) -> float:
-    """Tokens a second after the first, in the best of three runs."""
-    rates = []
-    for _ in range(3):
-        times = [time.perf_counter() for _ in itertools.islice(tokens(), NEW_TOKENS + 1)]
-        rates.append(NEW_TOKENS / (times[-1] - times[0]))
-    return max(rates)
+def rate(tokens: Any) -> float:
+    """Tokens a second, after the first."""
+    times = [time.perf_counter() for _ in itertools.islice(tokens, NEW_TOKENS + 1)]
+    return NEW_TOKENS / (times[-1] - times[0])
 
 
 def their_tokens(model: Any, prompt: Sequence[int]) -> Any:
@@ -162,18 +159,22 @@ def llama_cpp(model: Any) -> Figures:
             (result,) = json.loads(
                 run(["llama-bench", "-m", f"{folder}/{kind}", *sizes, "-r", "3", "-o", "json"]).stdout
             )
-            figures[f"llama.cpp {kind}, tokens/s"] = max(result["samples_ts"])
+            figures[f"llama.cpp {kind}, tokens/s"] = statistics.median(result["samples_ts"])
     return figures
 
 
 def cpu() -> Figures:
-    prompt, figures = text_tokens(folder := llm.find(MODEL), PROMPT_TOKENS), {}
+    """The models take turns for seven rounds, and the median counts."""
+    prompt, runs = text_tokens(folder := llm.find(MODEL), PROMPT_TOKENS), {}
     for weights in "bf16", "int4":
         ours = llm.load(folder, PROMPT_TOKENS + NEW_TOKENS + 1, weights)
-        figures[f"aiter_lite {weights}, tokens/s"] = best_rate(functools.partial(ours.generate, prompt))
+        runs[f"aiter_lite {weights}"] = functools.partial(ours.generate, prompt)
     for dtype in "bfloat16", "float32":
-        model = their_model(folder, dtype)
-        figures[f"transformers {dtype}, tokens/s"] = best_rate(functools.partial(their_tokens, model, prompt))
+        runs[f"transformers {dtype}"] = functools.partial(their_tokens, model := their_model(folder, dtype), prompt)
+    rounds = [{name: rate(run()) for name, run in runs.items()} for _ in range(7)]
+    figures = {f"{name}, tokens/s": statistics.median(each[name] for each in rounds) for name in runs}
+    leads = [each["aiter_lite bf16"] / each["transformers bfloat16"] for each in rounds]
+    figures |= {"bf16's least lead in a round": min(leads), "bf16's most lead in a round": max(leads)}
     return figures | (llama_cpp(model) if shutil.which("llama-bench") else {})
 
 
@@ -301,7 +302,7 @@ def gpu() -> Figures:
     rounds = [{name: milliseconds(run) for name, run in steps.items()} for _ in range(5)]
     figures = {f"{name}, ms": statistics.median(each[name] for each in rounds) for name in steps}
     return figures | {
-        "aiter_lite with the host loop, ms": 1e3 / best_rate(lambda: model.generate(range(CONTEXT))),
+        "aiter_lite with the host loop, ms": 1e3 / max(rate(model.generate(range(CONTEXT))) for _ in range(3)),
         "weights, GB": size / 1e9,
     }
 

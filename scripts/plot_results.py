@@ -37,7 +37,7 @@ def draw_leads(name: str, panels: Mapping[str, Leads]) -> None:
         axes.locator_params("x", numticks=7)
         axes.xaxis.set_major_formatter(lambda x, _: f"{x:g}" if x >= 1 else f"1/{1 / x:g}")
         axes.set_yticks(range(len(leads)), list(leads), fontsize=9)
-        axes.set(title=title, xlabel="times the best peer's speed", ylim=(lines - 0.5, -0.5))
+        axes.set(title=title, xlabel="times the faster peer's speed", ylim=(lines - 0.5, -0.5))
     save(figure, name)
 
 

@@ -1,6 +1,6 @@
 """Checks that time and memory grow with the work, and that many calls with ever-changing shapes leak nothing.
 
-python scripts/soak.py cpu
+python scripts/soak.py cpu --library torch jax
 python scripts/soak.py cuda:0 --calls 100000 --threads 4
 """
 
@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import functools
 import gc
+import importlib
 import os
 import random
 import time
@@ -28,10 +29,11 @@ from aiter_lite.gpu.driver import driver
 from aiter_lite.ops import op
 
 BF16, HEAD_SIZE = ml_dtypes.bfloat16, 128
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
 
 class Ops:
-    """Each method is one op on so many tokens. Nothing is given an output, so each call allocates."""
+    """Each call is one op on so many tokens. Most are given no output, so they allocate."""
 
     def __init__(self, device: Device, tokens: int, hidden: int) -> None:
         rng = np.random.default_rng(0)
@@ -109,8 +111,25 @@ def growth(device: Device) -> None:
     print_table(["op", "ms", "times as long at 10x", "MB", "MB at 10x"], rows, f"{tokens} tokens of {hidden}")
 
 
-def leaks(device: Device, count: int, threads: int) -> None:
+def library_calls(name: str, device: Device) -> list[Callable[[int], Any]]:
+    """On the arrays of torch, CuPy or JAX, and through load_module."""
+    library = importlib.import_module("jax.numpy" if name == "jax" else name)
+    x = library.from_dlpack(al.to_device(np.ones((400, HEAD_SIZE), np.float16), device))
+    views, weight, row = [x[:m] for m in range(401)], x[:HEAD_SIZE], x[0]
+    out, tokens = al.empty(x.shape, np.float16, device), al.to_device(np.zeros(400, np.int64), device)
+    rope = al.load_module("rope", EXAMPLES / "rope" / "modules.json").rope
+    angles = al.to_device(np.zeros((1, HEAD_SIZE), np.float32), device)
+    return [
+        lambda m: al.rms_norm(views[m], row, 1e-6),
+        lambda m: al.linear(views[m], weight),
+        lambda m: al.linear(views[m], weight, out=out[:m]),
+        lambda m: rope(out[:m, None], tokens[:m], angles),
+    ]
+
+
+def leaks(device: Device, count: int, threads: int, libraries: list[str]) -> None:
     calls = [*Ops(device, 400, 128).calls().values()]
+    calls += [call for name in libraries for call in library_calls(name, device)]
 
     def work(seed: int) -> None:
         rng = random.Random(seed)
@@ -135,9 +154,10 @@ def main() -> None:
     parser.add_argument("device", type=Device.parse)
     parser.add_argument("--calls", type=int, default=100_000)
     parser.add_argument("--threads", type=int, default=4)
+    parser.add_argument("--library", nargs="+", choices=["torch", "cupy", "jax"], default=[], help="adds its arrays")
     options = parser.parse_args()
     growth(options.device)
-    leaks(options.device, options.calls, options.threads)
+    leaks(options.device, options.calls, options.threads, options.library)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from safetensors.numpy import load_file
+from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
@@ -84,6 +87,20 @@ def norms(make: Maker) -> Iterator[Case]:
             own |= {"input": x.clone(), "residual_in": residual.clone()}
         yield Case(name, partial(function, *map(own.get, names)), [partial(peer, names)], result=own[names[0]])
 
+    half, small = x.half(), weight.half()
+    yield Case("rms_norm, fp16", partial(al.rms_norm, half, small, 1e-6), [lambda: rms_norm(half, (n,), small, 1e-6)])
+
+    def in_groups() -> Any:
+        return _quantised(rms_norm(x, (n,), weight, 1e-6).view(m, -1, 32))
+
+    if n % 32 == 0:  # torch has no fp4 convert, so fp8 is the peer of both
+        for name, codes, scales in (
+            ("groups", make.dense(m, n, dtype=FP8), make.dense(m, n // 32, dtype=torch.float32)),
+            ("MXFP4", make.dense(m, n // 2, dtype=torch.uint8), make.dense(m, n // 32, dtype=torch.uint8)),
+        ):
+            call = partial(al.rmsnorm_quant, codes, x, scales, weight, 1e-6, group_size=32)
+            yield Case(f"rmsnorm_quant, {name}", call, [in_groups], result=codes, comparable=name == "groups")
+
     wide = x.float()
 
     def in_numpy(x: Any, weight: Any) -> Any:
@@ -98,6 +115,23 @@ def _trellis(make: Maker, outputs: int, k: int) -> al.Exl3Weight:
     tiles = torch.randint(-(1 << 15), 1 << 15, (depth // 16, n // 16, 64), dtype=torch.int16, device=make.device)
     suh, svh = make.dense(depth, dtype=torch.float16), make.dense(n, dtype=torch.float16, scale=k**-0.5)
     return al.Exl3Weight(tiles, suh, svh, "mul1", shape=(outputs, k))
+
+
+def _packed(codes: torch.Tensor) -> torch.Tensor:
+    """Into the layout of torch's own int4 kernel."""
+    if codes.is_cuda:
+        return torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8), 8)
+    return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+
+
+def _int4_peer(x: torch.Tensor, weight: torch.Tensor, group: int) -> Callable[[], Any]:
+    groups = weight.unflatten(1, (-1, group))
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    step = (high - low) / 15
+    codes = _packed(((groups - low) / step).round().flatten(1).to(torch.uint8))
+    scales = torch.cat([step, low + 8 * step], -1).transpose(0, 1).contiguous().to(BF16)
+    multiply = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
+    return partial(multiply, x.contiguous(), codes, group, scales)
 
 
 def layers(make: Maker) -> Iterator[Case]:
@@ -131,7 +165,8 @@ def layers(make: Maker) -> Iterator[Case]:
     yield case("linear, fp8 x", eights, x, weight, *[scaled_mm] * (make.device != "cpu" and n % 16 == k % 16 == 0))
     for group in 128, 32:
         packed = al.Int4Weight.quantize(weight, group)
-        yield case(f"linear, int4 g{group}", partial(al.linear, x, packed), x, packed.dequantize().to(BF16))
+        own = [_int4_peer(x, packed.dequantize(), group)] if n % 16 == k % group == 0 else []
+        yield case(f"linear, int4 g{group}", partial(al.linear, x, packed), x, packed.dequantize().to(BF16), *own)
     coded = _trellis(make, n, k)
     yield case("linear, EXL3", partial(al.linear, x, coded), x, coded.dequantize().to(BF16))
 
@@ -239,6 +274,25 @@ def attention(make: Maker) -> Iterator[Case]:
             f"prefill{name}", call, _sdpa_peers(query, plain[0][:1, :, :prompt], plain[1][:1, :, :prompt], causal=True)
         )
 
+    query = make.rows(batch, heads, size)
+    for form in "fp8_e4m3fn", "int4_fp16_block":
+        own = al.PagedKVCache(batch * blocks, 16, kv_heads, size, format=form, device=make.device)
+        own.write(key, value, slots)
+        call = partial(al.paged_attention, query, own, table, lengths)
+        yield Case(f"decode, {form}", call, _sdpa_peers(query, plain[0], plain[1], causal=False), comparable=False)
+    seen, pair = length // 2, [page.unflatten(0, (-1, 16)) for page in pages]
+    (cache := al.PagedKVCache.wrap(*pair, format="bfloat16")).write(key, value, slots)
+    call = partial(al.paged_attention, query, cache, table, lengths, window=seen, softcap=50.0)  # SDPA has no cap
+    yield Case("decode, window, cap", call, _sdpa_peers(query, plain[0][:, :, -seen:], plain[1][:, :, -seen:], False))
+
+    if batch > 1:
+        both, starts = make.rows(prompt + batch - 1, heads, size), make.put([0, *range(prompt, prompt + batch)])
+        first = _sdpa_peers(both[:prompt], plain[0][:1, :, :prompt], plain[1][:1, :, :prompt], causal=True)[0]
+        rest = _sdpa_peers(both[prompt:], plain[0][1:], plain[1][1:], causal=False)[-1]
+        lengths = make.put([prompt, *[length] * (batch - 1)])
+        call = partial(al.paged_attention, both, cache, table, lengths, query_start=starts)
+        yield Case("prefill and decode", call, [lambda: torch.cat([first().flatten(), rest().flatten()])])
+
 
 def modules(make: Maker) -> Iterator[Case]:
     """Through load_module: the examples' functions, and a built-in one."""
@@ -269,13 +323,6 @@ def modules(make: Maker) -> Iterator[Case]:
     yield Case("al_rmsnorm", call, [lambda: rms_norm(rows, weight.shape, weight, 1e-6)], result=out)
 
 
-def _packed(codes: torch.Tensor) -> torch.Tensor:
-    """Into the layout of torch's own int4 kernel."""
-    if codes.is_cuda:
-        return torch._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).to(torch.uint8), 8)
-    return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
-
-
 def weights(make: Maker) -> Iterator[Case]:
     """Preparing weights and caches. For a checkpoint, torch unpacks the words and packs them for its own kernel."""
     n, k = make.pick((64, 128), (4096, 2560), (5120, 2944), None, None, (14336, 4096), (28672, 8192)) or (0, 0)
@@ -302,6 +349,9 @@ def weights(make: Maker) -> Iterator[Case]:
     yield case("Int4Weight.quantize", partial(maker.quantize, weight, 128), rounded)
     call = partial(maker.from_gptq, gptq, zeros, scales, checkpoint_format="gptq")
     yield case("from_gptq", call, lambda: _packed(unpacked(gptq.T.contiguous())))
+    index = torch.randperm(k, device=make.device).int() // 128
+    call = partial(maker.from_gptq, gptq, zeros, scales, index, checkpoint_format="gptq")
+    yield case("from_gptq, g_idx", call, lambda: _packed(unpacked(gptq.T.contiguous())[:, index.argsort()]))
     yield case("from_awq", partial(maker.from_awq, awq, zeros, scales), lambda: _packed(unpacked(awq).T.contiguous()))
     call = partial(maker.from_compressed_tensors, by_rows, scales.T)
     yield case("from_compressed_tensors", call, lambda: _packed(unpacked(by_rows)))
@@ -313,7 +363,18 @@ def weights(make: Maker) -> Iterator[Case]:
     yield case("Experts", partial(experts, gate, down), lambda: (torch.stack([gate] * 32), torch.stack([down] * 16)))
     cache = partial(al.PagedKVCache, n // 8, 16, 8, 128, format="bfloat16", device=make.device)
     yield case("PagedKVCache", cache, lambda: weight.new_zeros(n // 8, 2, 8, 16, 128))
-    if make.device != "cpu":
+    (codes, scale), packed = _quantised(weight), maker.quantize(weight, 128)
+    call = partial(al.Fp8Weight.dequantize, al.Fp8Weight(codes, scale))
+    yield case("Fp8Weight.dequantize", call, lambda: codes.float() * scale)
+    call = partial(maker.dequantize, packed)
+    yield case("Int4Weight.dequantize", call, lambda: (unpacked(by_rows).view(n, -1, 128) - 8.0) * scales.T[..., None])
+    if make.device == "cpu":
+        with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
+            coded = _trellis(make, n, k)
+            save_file({f"layer.{name}": getattr(coded, name) for name in ("trellis", "suh", "svh")}, file.name)
+            loading = partial(lambda: al.Exl3Checkpoint(file.name).layer("layer"))
+            yield case("Exl3Checkpoint", loading, lambda: load_file(file.name))
+    else:
         host, array = weight.float().cpu(), al.empty((n, k), np.float32, make.device)
         yield case("to_device", partial(al.to_device, host.numpy(), make.device), partial(host.to, make.device))
         yield case("to_numpy", partial(al.to_numpy, array), host.to(make.device).cpu)

@@ -20,6 +20,7 @@ COMMANDS = [
     "compile-commands rmsnorm --target gfx942",
     "tune --help",
     "doctor",
+    "doctor --selftest",
     "new kernel_{run}",
     "cache ls",
     "cache verify",

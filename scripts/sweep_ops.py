@@ -101,15 +101,13 @@ def forms(case: Case, interface: str, returned: Any) -> Iterator[tuple[str, Step
         return
     named = {name: convert(value) for name, value in case.call.keywords.items()}
     call = partial(case.call.func, *map(convert, case.call.args), **named)
-    if interface == "compile":
-        yield "out" if returned is None else "new", compiled(call)
-        return
-    if returned is None:
-        yield "out", call
-        return
-    yield "new", call
-    if interface != "jax" and "out" in inspect.signature(call).parameters:
-        yield "out", partial(call, out=tuple(map(convert, returned)) if type(returned) is tuple else convert(returned))
+    steps: dict[str, Step] = {"out" if returned is None else "new": call}
+    if returned is not None and interface != "jax" and "out" in inspect.signature(call).parameters:
+        steps["out"] = partial(
+            call, out=tuple(map(convert, returned)) if type(returned) is tuple else convert(returned)
+        )
+    for form, step in steps.items():
+        yield form, compiled(step) if interface == "compile" else step
 
 
 def microseconds(steps: Sequence[Step], wait: Step) -> list[float]:
@@ -160,12 +158,11 @@ def main() -> None:
     options = parser.parse_args()
     on_cpu, rows = options.device == "cpu", []
     absent = ("device", "cupy") if on_cpu else ("numpy",)
+    interfaces = [name for name in options.interface if name not in absent]
     torch.set_grad_enabled(False)
     for family in options.family:
         for kind in options.input:
             torch.manual_seed(0)
-            left_out = absent if kind in ("tiny", "large") else (*absent, "compile")
-            interfaces = [name for name in options.interface if name not in left_out]
             for case in FAMILIES[family](Maker(options.device, kind)):
                 if options.op in case.name and interfaces:
                     found = measure(case, interfaces, (lambda: None) if on_cpu else torch.cuda.synchronize)

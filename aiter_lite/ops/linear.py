@@ -19,7 +19,8 @@ from .product import launch_product
 from .tokens import broadcast, linear_rows
 from .trace import Int, Sym
 
-FEW_TOKENS, FEW_ON_THE_CPU = 16, 10  # more go to gemm
+FEW_TOKENS = 16  # more go to gemm
+FEW_ON_THE_CPU = {"dense": 12, "float32": 12, "int4": 12, "fp8": 8, "w8a8": 8}
 SPLIT_BYTES = 36 << 20  # of partial sums: two of the largest tiles for each of an H100's compute units
 
 PARAMETERS = {
@@ -55,7 +56,7 @@ def _takes_gemm(call: Call, tokens: Int, weight: Weight, prepares: bool, workspa
     """gemm cannot do without a workspace in which to prepare x. skinny_gemm can, and is slow on a transposed weight."""
     if prepares and (not workspace or workspace.nbytes < _prepared_bytes(tokens, weight.shape[1])):
         return False
-    few = FEW_ON_THE_CPU if target_of(call.device).kind == "cpu" else FEW_TOKENS
+    few = FEW_ON_THE_CPU[weight.kind] if target_of(call.device).kind == "cpu" else FEW_TOKENS
     return bool((tokens > few) | ((weight.data.strides[0] == 1) & (weight.data.strides[1] > 1)))
 
 

@@ -75,7 +75,7 @@ class Model:
             raise ValueError(
                 "quantised checkpoints, biases after attention, and windows in some layers are not supported"
             )
-        self.device = device
+        self.device, self.on_cpu = device, device.startswith("cpu")
         self.steps, self.rope = (
             al.load_module(name, HERE / name / "modules.json", variant="bfloat16", device=device)
             for name in ("steps", "rope")
@@ -87,7 +87,10 @@ class Model:
         blocks = -(-context // BLOCK)
 
         def joined(*names: str) -> Any:
-            return np.concatenate([tensors(name) for name in names], dtype=BF16, casting="unsafe")
+            parts = [tensors(name) for name in names]
+            if any(part is None for part in parts):
+                raise ValueError(f"the model's safetensors files must have {' and '.join(names)}")
+            return np.concatenate(parts, dtype=BF16, casting="unsafe")
 
         def plain(*names: str) -> Any:
             return self.put(joined(*names))
@@ -117,7 +120,7 @@ class Model:
         self.table = self.put(np.arange(blocks)[None])  # the blocks are in order, so a position is its own slot
 
     def put(self, array: np.ndarray) -> Any:
-        return array if self.device == "cpu" else al.to_device(array, self.device)
+        return array if self.on_cpu else al.to_device(array, self.device)
 
     def hidden(self, tokens: Any, positions: Any, length: Any, query_start: Any = None) -> Any:
         """The last hidden states of the sequence's newest tokens, which join the cache. All are on the device."""
@@ -155,7 +158,7 @@ class Model:
         def step() -> None:
             self.steps.pick(state[:1], self.logits(self.hidden(state[:1], state[1:2], state[2:])))
 
-        if self.device == "cpu":
+        if self.on_cpu:
             return state, step
         step()  # builds what it needs; position -1 writes nothing to the cache
         with (graph := al.Graph(self.device)).capture():
@@ -174,7 +177,7 @@ class Model:
 
 
 def find(model: str) -> Path:
-    if Path(model).is_dir():
+    if Path(model).is_dir() or model.startswith(("/", ".")):
         return Path(model)
     import huggingface_hub
 
@@ -189,6 +192,8 @@ def load(folder: Path, context: int, weights: str = "bf16", kv: str = "bfloat16"
     files: list[Any] = [safetensors.safe_open(path, "numpy") for path in folder.glob("model*.safetensors")]
     homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118  (a file is no dict)
     config = read_json(folder / "config.json")
+    if context > (most := config.get("max_position_embeddings", context)):
+        raise ValueError(f"the prompt and the answer may have {most} tokens in all, not {context}")
     return Model(
         config, lambda name: homes[name].get_tensor(name) if name in homes else None, context, weights, kv, device
     )
@@ -227,8 +232,9 @@ def main() -> None:
         parser.error("--max-tokens must be positive")
 
     folder = find(options.model)
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompt = tokenizer.encode(chat(folder, options.prompt), add_special_tokens=False).ids
+    tokenizer = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
+    if not (prompt := tokenizer.encode(chat(folder, options.prompt), add_special_tokens=False).ids):
+        parser.error("the prompt is empty")
     settings = read_json(path if (path := folder / "generation_config.json").exists() else folder / "config.json")
     model = load(folder, len(prompt) + options.max_tokens, options.weights, options.kv, options.device)
     stream, times = tokenizers.decoders.DecodeStream(skip_special_tokens=True), []
@@ -243,4 +249,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (al.AiterLiteError, OSError, ValueError) as error:
+        sys.exit(f"llm.py: {error}")

@@ -1,6 +1,7 @@
 // Dot products of 16-bit floats, summed in fp32.
 #pragma once
 
+#include <al/memory.h>
 #include <al/reduce.h>
 
 namespace al {
@@ -61,6 +62,19 @@ AL_DEVICE bool has_dot_pairs() { return __builtin_cpu_supports("avx512bf16"); }
 AL_DEVICE Vec<float, 16> dot_pairs(Vec<float, 16> sums, Pack<bf16, 32> a, Pack<bf16, 32> b) {
   asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a.image), "v"(b.image));
   return sums;
+}
+
+// The lowest 6 bits of each half of a word, less 32.
+AL_DEVICE Pack<bf16, 32> pairs_less_32(Vec<u32, 16> words) {
+  static constexpr auto kTable = [] {
+    Elements<u16, 64> table = {};
+    for (int i = 0; i < 64; ++i) table.at[i] = __builtin_bit_cast(u32, i - 32.0f) >> 16;
+    return table;
+  }();
+  asm("vpermi2w %2, %1, %0"
+      : "+v"(words)
+      : "v"(arch::load<Vec<u32, 16>>(kTable.at)), "v"(arch::load<Vec<u32, 16>>(kTable.at + 32)));
+  return bit_cast<Pack<bf16, 32>>(words);
 }
 #endif
 

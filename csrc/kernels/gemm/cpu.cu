@@ -182,7 +182,7 @@ class Block {
     const auto scale_at = [&](int word) { return own[((first_ + 2 * word) >> w.column_shift) * w.scale_column]; };
     for (int word = 0; word < words_; word += 1 << run_shift())
       scales[word >> run_shift()] = kKind == kInt4 ? int4_scale(scale_at(word)) : al::bit_cast<float>(scale_at(word));
-#if AL_WEIGHT == 3
+#if AL_WEIGHT == 3 && defined(AL_DOT_PAIRS)
     Bits shifts;
     AL_EACH (i, N) shifts[i] = i % 4 * 4;
     for (int begun = 0; begun < words_; begun += 4 * N) {
@@ -192,9 +192,8 @@ class Block {
         Bits words;
         AL_EACH (i, N) words[i] = block[i / 4 * 4 + j];
         words >>= shifts;
-        const float zero = al::bit_cast<float>((scale_at(begun + j * N) & 31) | 0x4b000000);
-        const auto less_zero = [&](Bits codes) { return al::bit_cast<Floats>((codes & 15) | 0x4b000000) - zero; };
-        store(to + begun + j * N, paired(less_zero(words), less_zero(words >> 16)));
+        const u32 shift = (32 - (scale_at(begun + j * N) & 31)) * 0x10001;
+        store(to + begun + j * N, al::bit_cast<Floats>(al::pairs_less_32((words & 0xf000f) + shift)));
       }
     }
 #elif AL_WEIGHT == 1 || AL_WEIGHT == 2
@@ -211,7 +210,7 @@ class Block {
       [[maybe_unused]] const int column = first_ + word * kPerWord;
 #if AL_WEIGHT == 3
       const auto words = al::load<N>(weights_at(row, first_) + word * w.column).image;
-      const Int4Groups<N> groups(p_, weight_scales(p_, piece_.expert, row), first_, word);
+      const Int4Groups<N> groups(weight_scales(p_, piece_.expert, row), {p_, first_, u32(word)});
       AL_EACH (i, 8) store(to + nibble_place(word, i), nibble_values(words, i) * groups.scale + groups.offset);
 #elif AL_WEIGHT == 1 || AL_WEIGHT == 2
       const float scale = al::bit_cast<float>(*weight_scales(p_, piece_.expert, row, column));

@@ -22,18 +22,29 @@ AL_DEVICE auto nibble_values(Words words, u32 nibble) {
   return al::bit_cast<al::Vec<float, al::kLength<Words>>>((moved & 0x780000u) | 0x41800000u);
 }
 
-// What turns those into weights, for N words from `word` on of the columns from `first` on. `scales` are the row's.
+// Where, in any row's scales, the groups of N words from `word` on of the columns from `first` on are.
+struct Int4Places {
+  u32 at[4];
+  bool differ;
+
+  AL_DEVICE Int4Places(const Product& p, int first, u32 word) : differ(p.weight.column_shift < 7) {
+    AL_EACH (i, 4) {
+      const u32 column = al::min<u32>(first + (word + i) / 16 * kInt4Block + (word + i) % 4 * 32, p.k - 1);
+      at[i] = (column >> p.weight.column_shift) * kInt4ScaleRows;
+    }
+  }
+};
+
+// What turns nibble values into weights. `scales` are the row's.
 template <int N>
 struct Int4Groups {
   al::Vec<float, N> scale, offset;
+  al::Vec<u32, N> zero;
 
-  AL_DEVICE Int4Groups(const Product& p, const u32* scales, int first, int word) {
-    const auto of = [&](int i) {
-      const int column = al::min<u32>(first + u32(word + i) / 16 * kInt4Block + u32(word + i) % 4 * 32, p.k - 1);
-      return scales[(column >> p.weight.column_shift) * kInt4ScaleRows];
-    };
+  AL_DEVICE Int4Groups(const u32* scales, const Int4Places& where) {
+    const auto of = [&](int i) { return scales[where.at[i]]; };
     auto words = al::Vec<u32, N>{} + of(0);
-    if (N > 1 && __builtin_expect(p.weight.column_shift < 7, 0)) {
+    if (N > 1 && where.differ) {
 #ifdef AL_CPU
       al::Vec<u32, N> places;
       AL_EACH (i, N) places[i] = i % 4;
@@ -41,7 +52,8 @@ struct Int4Groups {
 #endif
     }
     scale = al::bit_cast<al::Vec<float, N>>(words & ~31u);
-    offset = ((0x1p23f - 16) - al::bit_cast<al::Vec<float, N>>((words & 31u) | 0x4b000000u)) * scale;
+    zero = words & 31u;
+    offset = ((0x1p23f - 16) - al::bit_cast<al::Vec<float, N>>(zero | 0x4b000000u)) * scale;
   }
 };
 

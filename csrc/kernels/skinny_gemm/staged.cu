@@ -24,6 +24,7 @@ constexpr int kPadding = kKind == kInt4 ? kInt4Block : N;
 AL_DEVICE bool in_pairs([[maybe_unused]] const Params& p) {
 #ifdef AL_DOT_PAIRS
   if (kKind == kDense && al::kSame<T, al::bf16>) return p.weight.column == 1 && p.k % 32 == 0 && al::has_dot_pairs();
+  if (kKind == kInt4 && al::kSame<T, al::bf16>) return al::has_dot_pairs();
 #endif
   return false;
 }
@@ -40,7 +41,13 @@ AL_DEVICE void stage(const Params& p, const Block& block, int slot, int first, i
     } else if (first + column < p.k) {
       values = read_input<N>(p, p.x, row, first + column);
     }
-    if (in_pairs(p)) {
+    if (kKind == kInt4 && in_pairs(p)) {
+      const auto halves = al::bit_cast<al::Vec<u32, N> >(values);
+      AL_EACH (i, N / 2) {
+        to[column / kInt4Block * (kInt4Block / 2) + staged_place(column % kInt4Block) + staged_place(2 * i)] =
+            al::bit_cast<float>(halves[2 * i] >> 16 | halves[2 * i + 1]);
+      }
+    } else if (in_pairs(p)) {
       al::store(reinterpret_cast<T*>(to) + column, al::narrow<T>(values));
     } else {
       AL_UNROLL
@@ -59,6 +66,7 @@ struct Row {
 template <int Slots, bool Whole>
 AL_DEVICE void add(const Params& p, const Row (&rows)[kRows], int first, int at, const float* x, int pitch,
                    Floats (&sums)[kRows][Slots]) {
+  [[maybe_unused]] const Int4Places places(p, first, at);
   const auto multiply = [&](int r, Floats weights, int place) {
     AL_UNROLL
     for (int s = 0; s < Slots; ++s) sums[r][s] += weights * al::widen(al::load<N>(x + s * pitch + place));
@@ -73,7 +81,7 @@ AL_DEVICE void add(const Params& p, const Row (&rows)[kRows], int first, int at,
     multiply(r, al::widen(weights(rows[r].data)), at);
 #elif AL_WEIGHT == 3
     const auto words = al::bit_cast<al::Vec<u32, N> >(weights(rows[r].data));
-    const Int4Groups<N> groups(p, rows[r].scales, first, at);
+    const Int4Groups<N> groups(rows[r].scales, places);
     Floats part = {}, x_sum = {};  // for one slot, scaling sums is less work than scaling weights
     AL_UNROLL
     for (u32 i = 0; i < 8; ++i) {
@@ -91,6 +99,40 @@ AL_DEVICE void add(const Params& p, const Row (&rows)[kRows], int first, int at,
   }
 }
 
+#ifdef AL_DOT_PAIRS
+// The same for an x in pairs, and 32 elements of bf16 or 16 of int4.
+template <int Slots>
+AL_DEVICE void add_pairs(const Params& p, const Row (&rows)[kRows], int first, int at, const float* x, int pitch,
+                         Floats (&sums)[kRows][Slots]) {
+  [[maybe_unused]] const Int4Places places(p, first, at);
+  const auto pairs = [](const void* from) { return al::load<32>(static_cast<const al::bf16*>(from)); };
+  AL_EACH (r, kRows) {
+#if AL_WEIGHT == 3
+    const Int4Groups<N> groups(rows[r].scales, places);
+    const auto words = al::bit_cast<al::Vec<u32, N> >(al::load<N>(rows[r].data + at));
+    const auto shifts = (32 - groups.zero) * 0x01010101;
+    const al::Vec<u32, N> bytes[] = {(words & 0x0f0f0f0f) + shifts, (words >> 4 & 0x0f0f0f0f) + shifts};
+    Floats parts[Slots] = {};
+    AL_EACH (i, 4) {
+      const auto weights = al::pairs_less_32(bytes[i % 2] >> i / 2 * 8);
+      AL_EACH (s, Slots) parts[s] = al::dot_pairs(parts[s], weights, pairs(x + s * pitch + 4 * at + N * i));
+    }
+    AL_EACH (s, Slots) sums[r][s] += parts[s] * groups.scale;
+#else
+    __builtin_prefetch(rows[r].data + at + (p.k > 2048 ? 512 : kRows * p.weight.row));  // short rows: the next ones
+    const auto weights = pairs(rows[r].data + at);
+    AL_EACH (s, Slots) sums[r][s] = al::dot_pairs(sums[r][s], weights, pairs(x + s * pitch + at / 2));
+#endif
+  }
+}
+#endif
+
+// The next rows, and for groups of 128 the scales of the next 16.
+[[maybe_unused]] AL_DEVICE void prefetch_rows(const Params& p, const Row (&rows)[kRows], int first, int at) {
+  AL_EACH (r, kRows) __builtin_prefetch(rows[r].data + at + kRows * p.weight.row);
+  if (kKind == kInt4) al::prefetch(rows[0].scales + p.weight.scale_row + first / 8 + at);
+}
+
 // Adds the products of a piece to totals[Slots][kStagedRows], for the rows from `first_row` on.
 template <int Slots>
 AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int first, int length, const float* x,
@@ -105,24 +147,15 @@ AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int
   const int count = length / kPerElement, lane = al::thread_x() % al::kWave;
   int at = lane * N;
 #ifdef AL_DOT_PAIRS
-  for (const int end = in_pairs(p) ? count : 0; at < end; at += 32) {
-    const auto pairs = [&](const void* row) { return al::load<32>(static_cast<const al::bf16*>(row) + at); };
-    AL_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      __builtin_prefetch(rows[r].data + at + (p.k > 2048 ? 512 : kRows * p.weight.row));  // short rows: the next ones
-      const auto weights = pairs(rows[r].data);
-      AL_UNROLL
-      for (int s = 0; s < Slots; ++s) sums[r][s] = al::dot_pairs(sums[r][s], weights, pairs(x + s * pitch));
-    }
+  for (const int end = in_pairs(p) ? count : 0; at < end; at += kKind == kInt4 ? N : 2 * N) {
+    if (kKind == kInt4) prefetch_rows(p, rows, first, at);
+    add_pairs(p, rows, first, at, x, pitch, sums);
   }
 #endif
   if constexpr (!al::kGpu) {
     const int whole = kKind == kInt4 ? count : p.weight.column == 1 ? al::min(count, p.k - first) / N * N : 0;
     for (; at < whole; at += N) {
-      AL_UNROLL
-      for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r].data + at + kRows * p.weight.row);
-      // The scales of the next 16 rows, if they are in groups of 128.
-      if (kKind == kInt4) al::prefetch(rows[0].scales + p.weight.scale_row + first / 8 + at);
+      prefetch_rows(p, rows, first, at);
       add<Slots, true>(p, rows, first, at, x, pitch, sums);
     }
   }
@@ -130,11 +163,29 @@ AL_DEVICE void add_piece(const Params& p, const Block& block, int first_row, int
     AL_NO_UNROLL
     for (; at < count; at += al::kWave * N) add<Slots, false>(p, rows, first, at, x, pitch, sums);
   }
-  AL_UNROLL
-  for (int i = 0; i < kRows * Slots; ++i) {
-    const float sum = al::wave_reduce(al::Sum{}, al::vector_reduce(al::Sum{}, sums[i % kRows][i / kRows]), al::kWave);
-    if (lane == 0) totals[i / kRows * kStagedRows + first_row + i % kRows] += sum;
+  AL_EACH (s, Slots) {
+    float* own = totals + s * kStagedRows + first_row;
+#ifdef AL_CPU
+    Floats each[N];
+    AL_EACH (i, N) each[i] = sums[i % kRows][s];  // the repeats share their work
+    const Floats reduced = al::reduce_each(al::Sum{}, each);
+    AL_EACH (r, kRows) own[r] += reduced[r];
+#else
+    AL_EACH (r, kRows) {
+      const float sum = al::wave_reduce(al::Sum{}, sums[r][s][0], al::kWave);
+      if (lane == 0) own[r] += sum;
+    }
+#endif
   }
+}
+
+// The CPU has a loop for each count, and a GPU pads.
+template <int Slots, class... Arguments>
+AL_DEVICE void add_slots(int count, const Arguments&... arguments) {
+  if constexpr (!al::kGpu && Slots > 1) {
+    if (count < Slots) return add_slots<Slots - 1>(count, arguments...);
+  }
+  add_piece<Slots>(arguments...);
 }
 
 AL_DEVICE void run(const Params& p) {
@@ -146,7 +197,7 @@ AL_DEVICE void run(const Params& p) {
   if (block.expert < 0) return;
 
   const bool single = !al::kGpu && block.count == 1;
-  const int slots = single ? 1 : (block.count + kSlots - 1) / kSlots * kSlots;
+  const int slots = al::kGpu ? (block.count + kSlots - 1) / kSlots * kSlots : block.count;
   const int piece = slots > kSlots ? kStage / kStagedSlots : single ? kStage : kStage / kSlots, pitch = piece + kSkew;
   AL_NO_UNROLL
   for (int i = al::thread_x(); i < slots * kStagedRows; i += kStagedThreads) totals[i] = 0;
@@ -157,9 +208,9 @@ AL_DEVICE void run(const Params& p) {
     al::barrier();
     AL_NO_UNROLL
     for (int row = al::thread_x() / al::kWave * kRows; row < block.rows(); row += kWaves * kRows) {
-      if (single) add_piece<1>(p, block, row, first, length, x, pitch, totals);
-      for (int slot = 0; !single && slot < slots; slot += kSlots) {
-        add_piece<kSlots>(p, block, row, first, length, x + slot * pitch, pitch, totals + slot * kStagedRows);
+      for (int slot = 0; slot < slots; slot += kSlots) {
+        add_slots<kSlots>(slots - slot, p, block, row, first, length, x + slot * pitch, pitch,
+                          totals + slot * kStagedRows);
       }
     }
     al::barrier();
