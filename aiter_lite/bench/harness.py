@@ -5,6 +5,7 @@ recordings of all contenders are replayed in turn, so that drift in the machine'
 """
 
 import functools
+import itertools
 import math
 import os
 import statistics
@@ -25,6 +26,7 @@ ROTATE_BYTES = 300_000_000  # several times the last-level cache of a GPU or CPU
 MOST_SETS = 256  # so a workload under about 1 MB stays partly cached
 ROUNDS = 10
 ROUND_SECONDS = 1e-3  # the least that one timing lasts
+CPU_TURN_SECONDS = 1e-2  # a CPU's recording has no more calls than fill this, and its next replay goes on from there
 
 Step = Callable[[], object]
 
@@ -113,17 +115,23 @@ def fault(workload: Workload, contender: Contender, device: Device) -> str | Non
     return workload.fault({**arrays, **before, **(returned if isinstance(returned, Mapping) else {})}, contender.strict)
 
 
-def _record(steps: Sequence[Step], device: Device) -> Step:
+def _record(contender: Contender, steps: Sequence[Step], device: Device) -> tuple[Step, int]:
+    """A replay, and how many calls it makes."""
+    turns, calls = itertools.cycle(steps), max(len(steps), 8)
+
     def run() -> None:
-        for step in steps:
+        for step in itertools.islice(turns, calls):
             step()
 
     if device == CPU:
-        return run
+        calls = min(2 * calls, math.ceil(CPU_TURN_SECONDS / _seconds(steps[-1], 1, device)))
+        return run, calls
+    if contender.record:
+        return contender.record([*itertools.islice(turns, calls)]), calls
     graph = gpu.Graph(device)
     with graph.capture():
         run()
-    return graph.replay
+    return graph.replay, calls
 
 
 def _seconds(replay: Step, repeats: int, device: Device) -> float:
@@ -160,7 +168,6 @@ def measure(workload: Workload, device: Device, peers: Sequence[Contender] = (),
     copied = {"from": Operand("in", half, np.dtype(np.uint8)), "to": Operand("out", half, np.dtype(np.uint8))}
     if workload.read_bytes:
         copied = {"from": copied["from"]._replace(shape=(2 * half[0],)), "to": copied["to"]._replace(shape=(64,))}
-    calls = max(sets, min(16, ROTATE_BYTES // workload.nbytes) if device == CPU else 8)
     contenders = [ours(workload), *peers, *([_read(device)] if workload.read_bytes else _copies(device))]
     replays = []
     for contender in contenders:
@@ -171,13 +178,12 @@ def measure(workload: Workload, device: Device, peers: Sequence[Contender] = (),
             for arrays in buffer_sets(copied if contender.is_ceiling else workload.operands, sets, device)
         ]
         steps[0]()
-        steps = (steps * calls)[:calls]
-        replay = contender.record(steps) if contender.record else _record(steps, device)
-        replays.append((replay, math.ceil(ROUND_SECONDS / _seconds(replay, 1, device)), steps))
+        replay, calls = _record(contender, steps, device)
+        replays.append((replay, math.ceil(ROUND_SECONDS / _seconds(replay, 1, device)), calls, steps))
 
     # A GPU at its power limit is slowed by what ran just before, so every other round goes backwards.
     rounds = [
-        [_seconds(replay, repeats, device) / calls for replay, repeats, _ in replays[::step]][::step]
+        [_seconds(replay, repeats, device) / calls for replay, repeats, calls, _ in replays[::step]][::step]
         for step in (1, -1) * (ROUNDS // 2)
     ]
     timings: dict[str, Timing] = {}

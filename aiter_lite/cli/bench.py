@@ -15,7 +15,7 @@ from ..jit.config import suggestion
 from ..jit.targets import Target
 from ._bench_report import plot_results, print_results
 from ._options import chosen_modules, json_option, modules_argument, plot_option, targets_option, usage_errors
-from ._output import print_json
+from ._output import print_json, progress_bar
 
 
 def _parse_shapes(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Shape]:
@@ -80,7 +80,12 @@ def command(
                 of, patterns, shapes or (of.sweep_shapes if sweep or plot else of.usual_shapes), dtypes
             )
         }
-    results = [harness.measure(workload, devices[0], cached=cached) for workload in workloads.values()]
+    results: list[harness.Result] = []
+    with progress_bar("timing") as progress:
+        for workload in workloads.values():
+            if progress:
+                progress(len(results), len(workloads))
+            results.append(harness.measure(workload, devices[0], cached=cached))
     title = f"{targets[0]} on {devices[0]}"
     if as_json:
         print_json({"target": str(targets[0]), "cached": cached, "results": [result.as_json() for result in results]})

@@ -1,9 +1,8 @@
 """`aiter-lite prewarm`."""
 
-import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import click
 
@@ -11,27 +10,13 @@ from ..jit.prewarming import prewarm
 from ..jit.selection import select
 from ..jit.targets import Target
 from ._options import json_option, selection_options, usage_errors
-from ._output import print_json
+from ._output import print_json, progress_bar
 
 
 def _parse_shard(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
     if not (numbers := re.fullmatch(r"(\d+)/(\d+)", text)):
         raise click.BadParameter(f"expected I/N, such as 1/4, got {text!r}")
     return int(numbers[1]), int(numbers[2])
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
-    from rich.console import Console
-
-    columns = ("building", progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=2) as bar:
-        task = bar.add_task("", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 @click.command()
@@ -58,7 +43,7 @@ def command(
             key = select(modules, targets, config, variants, shard, with_used=True).key
         print_json({"key": key}) if as_json else click.echo(key)
         return
-    with usage_errors(), _progress_bar() as progress:
+    with usage_errors(), progress_bar("building") as progress:
         result = prewarm(
             *modules,
             targets=map(str, targets),

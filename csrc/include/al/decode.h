@@ -18,16 +18,30 @@ AL_DEVICE Bits e4m3_as_f16(Bits codes, bool fnuz, Field ones) {
   return sign | magnitude | (nan - (nan >> 6));
 }
 
+#ifdef AL_CPU
+// The same for a vector of codes, with no branch. Each is extended by its sign and moved up, which leaves one bit to
+// clear.
+template <int N>
+AL_DEVICE Pack<f16, N> e4m3_as_f16(Pack<u8, N> codes, bool fnuz) {
+  const Vec<u16, N> moved = arch::extend_signed<N>(codes.image) << 7;
+  const u16 ignored = fnuz ? 0 : 0xc000, nan = fnuz ? 0xc000 : 0xff80;
+  return {(moved & 0xbfff) | Vec<u16, N>((moved | ignored) == nan)};
+}
+
+// Two vectors of codes times `scale`, which is quicker than one at a time. 448 * scale must be finite.
+template <int N>
+AL_DEVICE Elements<Vec<float, N>, 2> decode_e4m3_twice(const u8* codes, bool fnuz, float scale) {
+  const auto halves = bit_cast<Elements<Pack<f16, N>, 2>>(e4m3_as_f16(load<2 * N>(codes), fnuz));
+  scale *= fnuz ? 128 : 256;
+  return {{widen(halves.at[0]) * scale, widen(halves.at[1]) * scale}};
+}
+#endif
+
 // N codes of e4m3fn or e4m3fnuz, on any target.
 template <int N>
 AL_DEVICE Vec<float, N> decode_e4m3(Pack<u8, N> codes, bool fnuz) {
 #ifdef AL_CPU
-  auto wide = __builtin_convertvector(codes.image, Vec<u16, N>);
-#ifdef __AVX2__
-  if constexpr (N == 16) asm("vpmovzxbw %1, %0" : "=v"(wide) : "v"(codes.image));  // g++ would convert in two halves
-#endif
-  const auto halves = e4m3_as_f16(wide << 8, fnuz, u16(1));
-  return widen(bit_cast<Pack<f16, N>>(halves)) * (fnuz ? 128.0f : 256.0f);
+  return widen(e4m3_as_f16(codes, fnuz)) * (fnuz ? 128.0f : 256.0f);
 #else
   Vec<float, N> values;
   const auto bytes = bit_cast<Elements<u8, N>>(codes);
@@ -48,7 +62,7 @@ AL_DEVICE Vec<float, N> widen_signed(Pack<u8, N> codes) {
 #if defined(AL_CPU) && defined(__AVX2__) && !defined(__clang__)
   if constexpr (N == 8 || N == kSimdFloats) {  // g++ would convert in pieces
     Vec<i32, N> wide;
-    asm("vpmovsxbd %1, %0" : "=v"(wide) : "v"(codes.image));
+    asm("vpmovsxbd %1, %0" : "=v"(wide) : AL_ANYWHERE(codes.image));
     return __builtin_convertvector(wide, Vec<float, N>);
   }
 #endif
@@ -64,6 +78,9 @@ AL_DEVICE Vec<float, N> widen_nibbles(Pack<u8, N / 2> codes) {
   const u64 all = bit_cast<Pick<N == 16, u64, Pick<N == 8, u32, u16>>>(codes);
   Vec<u32, N> words, shifts;
   AL_EACH (i, N) words[i] = i < 8 ? u32(all) : u32(all >> 32), shifts[i] = i % 8 * 4;
+#ifdef AL_CPU
+  if constexpr (N <= 8) words = Vec<u32, N>{} + u32(all);  // g++ would insert each
+#endif
   return bit_cast<Vec<float, N>>((words >> shifts & 15u) | 0x4b000000u) - 0x1p23f;
 }
 

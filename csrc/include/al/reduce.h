@@ -60,7 +60,8 @@ AL_DEVICE Floats reduce_each(Op op, const Floats* vectors) {
   } else {
     const Floats a = reduce_each<Op, Floats, Count / 2>(op, vectors);
     const Floats b = reduce_each<Op, Floats, Count / 2>(op, vectors + Count / 2);
-    return op(arch::alternate<0>(a, b), arch::alternate<1>(a, b));
+    constexpr bool kIsLast = Count == kLength<Floats>;
+    return op(arch::deal<0>(a, b, kIsLast), arch::deal<1>(a, b, kIsLast));
   }
 }
 
@@ -72,8 +73,8 @@ AL_DEVICE void transpose(Floats (&vectors)[N]) {
     Floats before[N];
     AL_EACH (i, N) before[i] = vectors[i];
     AL_EACH (i, N / 2) {
-      vectors[i] = arch::alternate<0>(before[2 * i], before[2 * i + 1]);
-      vectors[i + N / 2] = arch::alternate<1>(before[2 * i], before[2 * i + 1]);
+      vectors[i] = arch::deal<0>(before[2 * i], before[2 * i + 1], 2 * round == N);
+      vectors[i + N / 2] = arch::deal<1>(before[2 * i], before[2 * i + 1], 2 * round == N);
     }
   }
 }

@@ -95,8 +95,9 @@ AL_DEVICE void run(const Params& p) {
       AL_EACH (side, 2) {
         const u8* ahead = p.cache.codes[side].row(next_block, next_slot + t, work.head);
         AL_EACH (line, al::ceil_div(D * kBits / 8, 64)) al::prefetch(ahead + 64 * line);
+        if (kGroups || kFormat == kInt8) al::prefetch(p.cache.scales[side].row(next_block, next_slot + t, work.head));
         const Row row(p.cache, side, block, slot, work.head);
-        AL_EACH (v, kVectors) tiles[side][t][v] = row.values<N>(v * N);
+        row.step() == 1 ? row.widen<true, N>(tiles[side][t]) : row.widen<false, N>(tiles[side][t]);
       }
     }
     int before = 0;  // the rows are in the order of their positions

@@ -29,7 +29,36 @@ class Row {
   template <int N>
   AL_DEVICE al::Vec<float, N> values(int channel) const {
     constexpr int kCount = kBits == 4 ? N / 2 : N;
-    const auto raw = al::load_any<kCount>(codes(channel), step(), kCount);
+    return widened<N>(al::load_any<kCount>(codes(channel), step(), kCount), channel);
+  }
+
+#ifdef AL_CPU
+  // All of them. `Contiguous` is whether step() is 1.
+  template <bool Contiguous, int N>
+  AL_DEVICE void widen(al::Vec<float, N>* to) const {
+    const Code* from = codes(0);
+    AL_EACH (group, D / 32) {
+      al::Vec<float, N> own[32 / N];  // so that no store comes between the reads of a group's scale
+      AL_EACH (v, 32 / N) {
+        const int channel = 32 * group + N * v;
+        if constexpr (!Contiguous) {
+          own[v] = values<N>(channel);
+        } else if constexpr (kFp8) {
+          own[v] = al::decode_e4m3_twice<N>(from + channel - v % 2 * N, kFormat == kE4m3fnuz, scale()).at[v % 2];
+        } else {
+          own[v] = widened<N>(al::load<kBits == 4 ? N / 2 : N>(from + (channel >> (kBits == 4))), 32 * group);
+        }
+      }
+      AL_EACH (v, 32 / N) to[32 / N * group + v] = own[v];
+    }
+  }
+#endif
+
+  static AL_DEVICE float half_value(u16 bits) { return al::to_float(al::f16{bits}); }
+
+ private:
+  template <int N, class Raw>
+  AL_DEVICE al::Vec<float, N> widened(Raw raw, int channel) const {
     if constexpr (kFormat == kDense) {
       return al::widen(al::bit_cast<al::Pack<T, N>>(raw));
     } else if constexpr (kFp8) {
@@ -41,9 +70,6 @@ class Row {
     }
   }
 
-  static AL_DEVICE float half_value(u16 bits) { return al::to_float(al::f16{bits}); }
-
- private:
   const Cache& cache_;
   int side_;
   u8 *codes_, *scales_;

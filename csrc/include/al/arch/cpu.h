@@ -6,6 +6,11 @@
 #define AL_SHARED
 #define AL_UNROLL _Pragma("GCC unroll 16")
 #define AL_NO_UNROLL
+#ifdef __clang__
+#define AL_ANYWHERE "v"  // given the choice, it would store a register to make a memory operand
+#else
+#define AL_ANYWHERE "vm"  // widening from memory saves a move across the halves of a register
+#endif
 #define AL_KERNEL(name, p)                                                                                  \
   static AL_DEVICE void al_body_##name(const al_params_##name& p);                                          \
   extern "C" void al_kernel_##name(const void* params, const al::Grid& grid, al::i64 first, al::i64 last) { \
@@ -67,6 +72,24 @@ AL_DEVICE Floats alternate(Floats a, Floats b) {
 #endif
 }
 
+// One of the log2(N) rounds of `alternate` that transpose N vectors. AVX is slow to cross the halves of a register, so
+// there only the last round does. What all rounds come to is the same.
+template <int First, class Floats>
+AL_DEVICE Floats deal(Floats a, Floats b, [[maybe_unused]] bool is_last) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof a == 32) {
+    Floats dealt;
+    if (is_last) {
+      asm("vperm2f128 %3, %2, %1, %0" : "=x"(dealt) : "x"(a), "x"(b), "n"(First ? 0x31 : 0x20));
+    } else {
+      asm("vshufps %3, %2, %1, %0" : "=x"(dealt) : "x"(a), "x"(b), "n"(First ? 0xdd : 0x88));
+    }
+    return dealt;
+  }
+#endif
+  return alternate<First>(a, b);
+}
+
 // Element places[i] of `words`, for each i.
 template <class Words, int N = sizeof(Words) / 4>
 AL_DEVICE Words permuted(Words words, Words places) {
@@ -76,6 +99,14 @@ AL_DEVICE Words permuted(Words words, Words places) {
   return picked;
 #else
   return __builtin_shuffle(words, places);
+#endif
+}
+
+// Has a vector computed here, in a register.
+template <class Vector>
+AL_DEVICE void pin([[maybe_unused]] Vector& value) {
+#ifdef __x86_64__
+  asm volatile("" : "+v"(value));
 #endif
 }
 
@@ -98,11 +129,23 @@ AL_DEVICE Vec<u32, N> extend(Vec<u16, N> halves) {
 #ifdef __AVX2__
   if constexpr (N == 8 || N == kSimdFloats) {  // g++ would convert in two halves
     Vec<u32, N> words;
-    asm("vpmovzxwd %1, %0" : "=v"(words) : "v"(halves));
+    asm("vpmovzxwd %1, %0" : "=v"(words) : AL_ANYWHERE(halves));
     return words;
   }
 #endif
   return __builtin_convertvector(halves, Vec<u32, N>);
+}
+
+template <int N>
+AL_DEVICE Vec<u16, N> extend_signed(Vec<u8, N> bytes) {
+#ifdef __AVX2__
+  if constexpr (N >= 8) {  // likewise
+    Vec<u16, N> halves;
+    asm("vpmovsxbw %1, %0" : "=v"(halves) : AL_ANYWHERE(bytes));
+    return halves;
+  }
+#endif
+  return __builtin_convertvector(Vec<i8, N>(bytes), Vec<u16, N>);
 }
 
 template <int N>
@@ -122,9 +165,10 @@ AL_DEVICE Vec<float, N> widen(f16, Image<f16, N> image) {
 #ifdef __F16C__
   if constexpr (N == 8 || N == kSimdFloats) {
     Floats value;
-    asm("vcvtph2ps %1, %0" : "=v"(value) : "v"(image));
+    asm("vcvtph2ps %1, %0" : "=v"(value) : AL_ANYWHERE(image));
     return value;
   }
+  if constexpr (N == 1) return Floats{widen<8>(f16{}, bit_cast<Image<f16, 8>>(Vec<u32, 4>{image[0]}))[0]};
 #endif
   const Bits bits = extend<N>(image), exponent = bits & 0x7c00;
   const Bits normal = ((bits & 0x7fff) << 13) + (112u << 23);
