@@ -41,7 +41,6 @@ AL_DEVICE void add(const Params& p, const Row* rows, int first, int at, const fl
     AL_EACH (s, Slots) sums[r][s] += weights * al::widen(al::load<N>(x + s * pitch + place));
   };
   AL_EACH (r, Rows) {
-    [[maybe_unused]] const float scale = kKind == kFp8 || kKind == kW8a8 ? rows[r].fp8_scale(p, first + at) : 1;
     const auto weights = al::load_any<N>(rows[r].data + at * p.weight.column, p.weight.column, p.k - first - at);
 #if AL_WEIGHT == 0 || AL_WEIGHT == 4
     multiply(r, al::widen(weights), at);
@@ -50,7 +49,7 @@ AL_DEVICE void add(const Params& p, const Row* rows, int first, int at, const fl
     const Int4Groups<N> groups(rows[r].scales, places);
     AL_EACH (i, 8) multiply(r, nibble_values(words, i) * groups.scale + groups.offset, nibble_place(at, i));
 #else
-    multiply(r, al::decode_e4m3(weights, p.weight.fnuz) * scale, at);
+    multiply(r, al::decode_e4m3(weights, p.weight.fnuz) * rows[r].fp8_scale(p, first + at), at);
 #endif
   }
 }

@@ -138,7 +138,7 @@ AL_DEVICE Vec<u32, N> extend(Vec<u16, N> halves) {
 
 template <int N>
 AL_DEVICE Vec<u16, N> extend_signed(Vec<u8, N> bytes) {
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(__clang__)
   if constexpr (N >= 8) {  // likewise
     Vec<u16, N> halves;
     asm("vpmovsxbw %1, %0" : "=v"(halves) : AL_ANYWHERE(bytes));
