@@ -100,7 +100,7 @@ def test_many_tokens_multiply_by_the_decoded_layer(backend, dtype, rng):
 
 
 def test_the_decoded_layer_is_exact(backend, rng):
-    module, places = al.load_module("exl3"), np.arange(256)
+    module, places = al.load_module("exl3", variant="decoded"), np.arange(256)
     places = places // 32 * 32 + places // 2 % 4 * 8 + places // 8 % 4 * 2 + places % 2
     for bits, codebook in FORMATS:
         tiles, decoded = layer(rng, 256, 256, bits, codebook).trellis, np.empty((256, 256), F16)

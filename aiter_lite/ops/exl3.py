@@ -20,6 +20,7 @@ from .trellis import CODEBOOKS, TILE, padded
 MOST_TOKENS, MOST_SLOTS, MOST_BLOCKS = 2048, 16384, 1024  # as in exl3.h
 MOST_WEIGHTS, MOST_EXPERTS, MOST_ROWS = 1 << 34, 1 << 16, 1 << 30
 PATHS = (None, "portable")
+_CODED = {"weights": "coded"}
 _STACK_PARTS = {"": IN, "_formats": IN, "_suh": IN, "_svh": IN, "_bias": OPTIONAL_IN}
 
 
@@ -52,7 +53,7 @@ def exl3_path(device: object, path: str | None = None) -> str:
     """How a call with this `path` multiplies on a device, or under `simulate`: "matrix" or "portable"."""
     if path not in PATHS:
         raise ValueError(f'exl3_path: path must be None or "portable", got {path!r}')
-    module = Module(module_spec("exl3"), None, Device.parse(device))
+    module = Module(module_spec("exl3"), _CODED, Device.parse(device))
     return "matrix" if module.al_exl3_uses_matrix(path is not None) else "portable"
 
 
@@ -117,7 +118,7 @@ def _plan_linear(
     for tokens, rows in runs:
         call.launch(
             module_spec("exl3"),
-            {},
+            _CODED,
             "al_exl3_linear",
             tokens=tokens,
             outputs=outputs,
@@ -187,7 +188,7 @@ def _plan_moe(
         ids = rows.pop("ids")
         call.launch(
             module_spec("exl3"),
-            {},
+            _CODED,
             "al_exl3_moe",
             tokens=tokens,
             hidden=hidden,
@@ -260,7 +261,7 @@ def _plan_grouped(
     call.check_workspace(workspace, grouped_workspace_bytes(rows, outputs, k, sides, count))
     call.launch(
         module_spec("exl3"),
-        {},
+        _CODED,
         "al_exl3_grouped",
         rows=rows,
         outputs=outputs,

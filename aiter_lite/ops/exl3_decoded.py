@@ -14,6 +14,7 @@ from .trellis import padded
 
 LEAST_TOKENS = 192
 GEMM = {"dtype": "float16", "weight": "dense"}
+_DECODED = {"weights": "decoded"}
 _PART, _MOST_PARTS = 2048, 8  # tokens at a time, unless that would make more parts
 _NOTE = 16  # bytes
 
@@ -29,7 +30,7 @@ def launch(call: Call, runs: Runs, outputs: Sym, k: Sym, form: Sequence[Int], wo
     given, spec, n, depth = call.arguments, module_spec("exl3"), padded(outputs), padded(k)
     decoded, matrix = workspace, Weight("dense", (n, depth), workspace, None, None, layout([depth, 1]))
     call.launch(
-        spec, {}, "al_exl3_decode", outputs=outputs, k=k, decoded=decoded, trellis=given["trellis"], format=form
+        spec, _DECODED, "al_exl3_decode", outputs=outputs, k=k, decoded=decoded, trellis=given["trellis"], format=form
     )
     for tokens, rows in runs:
         parts = int(least((tokens + _PART - 1) // _PART, _MOST_PARTS))
@@ -42,7 +43,7 @@ def launch(call: Call, runs: Runs, outputs: Sym, k: Sym, form: Sequence[Int], wo
             own = {name: each.after(part * most * each.strides[0]) for name, each in rows.items()}
             before = {"rotated": rotated.array, "suh": given["suh"], "silu": given["input_activation"] is not None}
             before |= typed_arguments({"x": own.pop("x")})
-            call.launch(spec, {}, "al_exl3_rotate", tokens=count, k=k, notes=notes, **before)
+            call.launch(spec, _DECODED, "al_exl3_rotate", tokens=count, k=k, notes=notes, **before)
             launch_product(call, module_spec("gemm"), GEMM, count, {"out": sums, "x": rotated}, matrix)
             after = {"sums": sums.array, "svh": given["svh"], "own_bias": given["own_bias"], **typed_arguments(own)}
-            call.launch(spec, {}, "al_exl3_finish", tokens=count, outputs=outputs, notes=notes, **after)
+            call.launch(spec, _DECODED, "al_exl3_finish", tokens=count, outputs=outputs, notes=notes, **after)

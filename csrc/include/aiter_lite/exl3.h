@@ -3,7 +3,10 @@
  * Arrays of int64_t are on the host; the `formats` of experts are on the device. K and N are k and the outputs, rounded
  * up to 128. A trellis is aligned to 16 bytes on a GPU, and so is the workspace everywhere. Scales and a layer's own
  * bias are fp16, contiguous, and padded to K or N; that bias may be null. No output may overlap an input, but that
- * `out` may be `bias`. */
+ * `out` may be `bias`.
+ *
+ * al_exl3_decode is in the variant `decoded` alone, and the functions that multiply in `coded`. The other variant
+ * returns AL_NO_KERNEL. */
 #ifndef AITER_LITE_EXL3_H
 #define AITER_LITE_EXL3_H
 

@@ -75,6 +75,7 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
                          const void* suh, const void* svh, const void* own_bias, const void* bias,
                          const int64_t* bias_layout, const void* gate, const int64_t* gate_layout, int silu,
                          int portable, void* workspace, int64_t workspace_bytes, al_stream stream) {
+  if (AL_DECODED) return AL_NO_KERNEL;
   Layers layer;
   if (tokens < 0 || !read_layers(layer, 1, outputs, k, trellis, format, suh, svh, own_bias)) return AL_INVALID_ARGUMENT;
   layer.formats = nullptr;
@@ -98,6 +99,7 @@ al_status al_exl3_linear(int64_t tokens, int64_t outputs, int64_t k, void* out, 
 
 al_status al_exl3_decode(int64_t outputs, int64_t k, void* decoded, const void* trellis, const int64_t* format,
                          al_stream stream) {
+  if (!AL_DECODED) return AL_NO_KERNEL;
   const DecodeParams p{static_cast<f16*>(decoded), static_cast<const u16*>(trellis), format_of(format),
                        u32(al::ceil_div(k, kSpan))};
   if (!is_length(outputs) || !is_length(k) || !are_aligned(decoded, trellis) || !is_valid(p.format))
@@ -149,6 +151,7 @@ al_status al_exl3_moe(int64_t tokens, int64_t hidden, int64_t inner, int64_t exp
                       const void* down_svh, const void* down_bias, const void* ids, const int64_t* ids_strides,
                       int ids_are_int64, const void* weights, const int64_t* weights_layout, int activation,
                       float limit, int portable, void* workspace, int64_t workspace_bytes, al_stream stream) {
+  if (AL_DECODED) return AL_NO_KERNEL;
   Layers up, back;
   if (tokens < 0 || experts < 1 || experts > kMostExperts || top_k < 1 || top_k > experts::kMostSlots ||
       !experts::is_activation(activation) ||
@@ -189,6 +192,7 @@ al_status al_exl3_grouped(int64_t rows, int64_t outputs, int64_t k, int64_t expe
                           const void* own_bias, const int32_t* bounds, const int32_t* row_index, int64_t index_count,
                           int64_t row_offset, int activation, float limit, int portable, void* workspace,
                           int64_t workspace_bytes, al_stream stream) {
+  if (AL_DECODED) return AL_NO_KERNEL;
   Layers layers;
   if (rows < 0 || row_offset < 0 || rows > kMostRows || row_offset > kMostRows - rows || x_rows < 0 ||
       x_rows > kMostRows || experts < 1 || experts > kMostExperts || !experts::is_activation(activation) ||
