@@ -56,6 +56,15 @@ class Maker(NamedTuple):
     def on_host(self, function: Callable[..., Any], *tensors: torch.Tensor) -> Callable[[], Any] | None:
         return partial(function, *(tensor.numpy() for tensor in tensors)) if self.device == "cpu" else None
 
+    def peers(
+        self, build: Callable[..., Sequence[Callable[[], Any]]], *tensors: torch.Tensor
+    ) -> list[Callable[[], Any]]:
+        """What `build` makes of the tensors. On a CPU with no bf16 instructions torch multiplies many rows far faster
+        in fp32, so there it gets copies in that."""
+        native = self.device != "cpu" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        found = [*build(*tensors)] if native or self.input in ("tiny", "decode") else []
+        return found if native else [*found, *build(*(tensor.float() for tensor in tensors))]
+
     def put(self, array: Any) -> torch.Tensor:
         return torch.as_tensor(array, device=self.device)
 
@@ -134,6 +143,10 @@ def _int4_peer(x: torch.Tensor, weight: torch.Tensor, group: int) -> Callable[[]
     return partial(multiply, x.contiguous(), codes, group, scales)
 
 
+def _linear_peers(*tensors: Any) -> list[Callable[[], Any]]:
+    return [lambda: linear(*tensors)]
+
+
 def layers(make: Maker) -> Iterator[Case]:
     """A quantised weight's peer is torch on bf16, or its own kernel for that format if that is faster."""
     m, n, k = make.pick(
@@ -143,17 +156,17 @@ def layers(make: Maker) -> Iterator[Case]:
     x, weight, bias, out = make.rows(m, k), make.dense(n, k, scale=k**-0.5), make.dense(n), make.dense(m, n)
 
     def case(name: str, call: partial[Any], x: Any, plain: Any, *more: Callable[[], Any]) -> Case:
-        into = out.to(x.dtype)
-        return Case(name, call, [lambda: linear(x, plain), *more], [lambda: torch.mm(x, plain.T, out=into)])
+        writing = make.peers(lambda x, plain, into: [lambda: torch.mm(x, plain.T, out=into)], x, plain, out.to(x.dtype))
+        return Case(name, call, [*make.peers(_linear_peers, x, plain), *more], writing)
 
     yield case("linear", partial(al.linear, x, weight), x, weight)
     yield case("wvSplitK", partial(al.wvSplitK, weight, x, 0), x, weight)
-    yield Case("linear, bias", partial(al.linear, x, weight, bias), [lambda: linear(x, weight, bias)])
+    yield Case("linear, bias", partial(al.linear, x, weight, bias), make.peers(_linear_peers, x, weight, bias))
     turned = weight.T.contiguous().T
     yield case("linear, transposed", partial(al.linear, x, turned), x, turned)
     both = make.rows(m, 2 * k)
     fused = partial(al.linear, both, weight, input_activation="silu")
-    yield Case("linear, silu", fused, [lambda: linear(silu(both[:, :k]) * both[:, k:], weight)])
+    yield Case("linear, silu", fused, make.peers(lambda both, w: [lambda: linear(_swiglu(both), w)], both, weight))
     wide = x.float(), weight.float()
     in_numpy = make.on_host(np.matmul, wide[0], wide[1].T)
     yield case("linear, fp32", partial(al.linear, *wide), *wide)._replace(numpy_peer=in_numpy)
@@ -176,7 +189,7 @@ def _swiglu(both: torch.Tensor) -> torch.Tensor:
     return silu(gate) * up
 
 
-def _moe_peers(x: Any, gate_up: Any, down: Any, ids: Any, scores: Any) -> list[Callable[[], Any]]:
+def _moe_peers(ids: Any, x: Any, gate_up: Any, down: Any, scores: Any) -> list[Callable[[], Any]]:
     def grouped() -> Any:
         chosen, order = ids.flatten().sort()
         ends = torch.searchsorted(chosen, torch.arange(len(down), device=x.device), right=True, out_int32=True)
@@ -201,8 +214,8 @@ def mixtures(make: Maker) -> Iterator[Case]:
     )  # fmt: skip
     x, (scores, ids) = make.rows(m, hidden), torch.rand(m, count, device=make.device).to(BF16).topk(top_k)
     gate_up, down = make.dense(count, 2 * inner, hidden, scale=0.02), make.dense(count, hidden, inner, scale=0.02)
-    call = partial(al.moe, x, al.Experts.from_stacked(gate_up, down), ids, scores)
-    yield Case("moe", call, _moe_peers(x, gate_up, down, ids, scores))
+    call, peers = partial(al.moe, x, al.Experts.from_stacked(gate_up, down), ids, scores), partial(_moe_peers, ids)
+    yield Case("moe", call, make.peers(peers, x, gate_up, down, scores))
 
     first = gate_up[0, :inner], gate_up[0, inner:], down[0]
     kinds: dict[str, list[Any]] = {
@@ -213,15 +226,20 @@ def mixtures(make: Maker) -> Iterator[Case]:
     for kind, own in kinds.items():  # every expert has its own copy of the same weights
         experts, plain = al.Experts(*([weight] * count for weight in own)), [w.dequantize().to(BF16) for w in own]
         gate_up, down = torch.cat(plain[:2]).repeat(count, 1, 1), plain[2].repeat(count, 1, 1)
-        yield Case(f"moe, {kind}", partial(al.moe, x, experts, ids, scores), _moe_peers(x, gate_up, down, ids, scores))
+        yield Case(
+            f"moe, {kind}", partial(al.moe, x, experts, ids, scores), make.peers(peers, x, gate_up, down, scores)
+        )
     if hidden % 8 == 0:
         chosen, order = ids.flatten().sort()
         bounds = torch.searchsorted(chosen, torch.arange(count + 1, device=make.device), out_int32=True)
         index, ends, middle = (order // top_k).int(), bounds[1:].clone(), make.rows(m * top_k, inner)
         call = partial(al.grouped_gate_up, x, experts, bounds, index)
-        yield Case("grouped_gate_up", call, [lambda: _swiglu(torch._grouped_mm(x[index], gate_up.mT, ends))])
+        halves = make.peers(lambda x, w: [lambda: _swiglu(torch._grouped_mm(x[index], w.mT, ends))], x, gate_up)
+        yield Case("grouped_gate_up", call, halves)
         call = partial(al.grouped_down, middle, experts, bounds)
-        yield Case("grouped_down", call, [lambda: torch._grouped_mm(middle, down.mT, ends)])
+        yield Case(
+            "grouped_down", call, make.peers(lambda x, w: [lambda: torch._grouped_mm(x, w.mT, ends)], middle, down)
+        )
 
 
 def _sdpa_peers(query: Any, key: Any, value: Any, causal: bool) -> list[Callable[[], Any]]:
@@ -250,6 +268,7 @@ def attention(make: Maker) -> Iterator[Case]:
     slots = (table[:, :, None] * 16 + make.put(range(16))).flatten(1)[:, :length].flatten()
     key, value = make.rows(batch * length, kv_heads, size), make.rows(batch * length, kv_heads, size)
     plain = [side.unflatten(0, (batch, length)).transpose(1, 2).contiguous() for side in (key, value)]
+    first_prompt = [side[:1, :, :prompt] for side in plain]
     pages = [make.dense(batch * blocks * 16, kv_heads, size) for _ in range(2)]
 
     for name, form in ("", "bfloat16"), (", int8", "int8_per_token_head"):
@@ -270,9 +289,7 @@ def attention(make: Maker) -> Iterator[Case]:
         yield Case(f"decode{name}", call, _sdpa_peers(query, plain[0], plain[1], causal=False))
         query, start = make.rows(prompt, heads, size), make.put([0, prompt])
         call = partial(al.paged_attention, query, cache, table[:1], start[1:].clone(), query_start=start)
-        yield Case(
-            f"prefill{name}", call, _sdpa_peers(query, plain[0][:1, :, :prompt], plain[1][:1, :, :prompt], causal=True)
-        )
+        yield Case(f"prefill{name}", call, make.peers(partial(_sdpa_peers, causal=True), query, *first_prompt))
 
     query = make.rows(batch, heads, size)
     for form in "fp8_e4m3fn", "int4_fp16_block":
@@ -287,7 +304,7 @@ def attention(make: Maker) -> Iterator[Case]:
 
     if batch > 1:
         both, starts = make.rows(prompt + batch - 1, heads, size), make.put([0, *range(prompt, prompt + batch)])
-        first = _sdpa_peers(both[:prompt], plain[0][:1, :, :prompt], plain[1][:1, :, :prompt], causal=True)[0]
+        first = make.peers(partial(_sdpa_peers, causal=True), both[:prompt], *first_prompt)[0]
         rest = _sdpa_peers(both[prompt:], plain[0][1:], plain[1][1:], causal=False)[-1]
         lengths = make.put([prompt, *[length] * (batch - 1)])
         call = partial(al.paged_attention, both, cache, table, lengths, query_start=starts)
