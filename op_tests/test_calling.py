@@ -82,6 +82,21 @@ REFUSED = [
 ]
 
 
+class ExportingFloat(float):
+    def __dlpack__(self, **named):
+        return ones().__dlpack__(**named)
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+
+@pytest.mark.parametrize("number", [np.float32(1), np.int32(1), ExportingFloat(1)], ids=lambda n: type(n).__name__)
+def test_a_type_that_served_as_a_number_is_never_read_as_an_array(number):
+    al.rms_norm(ones(4, 8), ones(8), number)
+    with pytest.raises(TypeError, match="linear: out_gate must be a numpy or DLPack array"):
+        al.linear(ones(4, 8), ones(4, 8), out_gate=number)
+
+
 @pytest.mark.parametrize(("name", "value", "error", "text"), REFUSED, ids=[f"{row[0]}-{row[3]}" for row in REFUSED])
 def test_a_bad_argument_is_named_before_and_after_a_good_call(name, value, error, text):
     good = {"input": BUFFER[:32].reshape(4, 8), "weight": ones(8), "epsilon": 1e-6, "out": np.zeros((4, 8), np.float32)}
@@ -228,7 +243,7 @@ def test_calls_leak_nothing_and_keep_no_array():
                 with pytest.raises((TypeError, ValueError)):
                     shift(bad, amount, out)
         gc.collect()
-        sys._clear_type_cache()  # it holds the names of methods called from C
+        sys._clear_internal_caches()  # one holds the names of methods called from C
         return tracemalloc.get_traced_memory()[0], [sys.getrefcount(value) for value in (x, out, amount, stream)]
 
     tracemalloc.start()

@@ -4,6 +4,7 @@ One is recognised by its array type, and reached through sys.modules, which hold
 """
 
 import functools
+import numbers
 import sys
 from collections.abc import Callable
 
@@ -37,6 +38,8 @@ class _Fresh(Producer):
 
 def _classify(array_type: type) -> Producer | None:
     """None if the type is no array."""
+    if issubclass(array_type, numbers.Number | np.generic):
+        return None  # numpy's scalars export DLPack, but the call helper reads all values of a type in one way
     libraries = {(base.__module__ or "").partition(".")[0] for base in array_type.__mro__}
     if issubclass(array_type, np.ndarray):
         return None if hasattr(array_type, "mask") else Numpy()  # a mask would be ignored
