@@ -3,6 +3,7 @@
 from unittest import mock
 
 import gpu_backend
+import pytest
 import support
 
 import aiter_lite
@@ -46,7 +47,11 @@ def simulated():
     return [Simulated(arch) for arch in (every if support.FULL else ("gfx950", "gfx1201"))]
 
 
-def present():
-    """By default the CPU's two best levels."""
-    cpus = [Cpu(level) for level in targets.this_cpu().compatible() if level.arch != "x86-64-v2"]
-    return cpus[: None if support.FULL else 2] + simulated() + gpu_backend.present()
+def parameters(*more):
+    """For a fixture. By default the CPU has its two best levels, of which the second counts as slow."""
+    best, *lesser = (Cpu(level) for level in targets.this_cpu().compatible() if level.arch != "x86-64-v2")
+    lesser = lesser[: None if support.FULL else 1]
+    return [
+        pytest.param(backend, id=backend.name, marks=[pytest.mark.slow] * (backend in lesser))
+        for backend in (best, *lesser, *simulated(), *gpu_backend.present(), *more)
+    ]

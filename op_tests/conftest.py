@@ -14,6 +14,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_configure(config):
     """One throwaway cache for the run, which the workers of pytest-xdist inherit."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # a worker's idle threads would spin on another's core
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not hasattr(config, "workerinput"):
         for name in ("AITER_LITE_PREBUILT", "AITER_LITE_NO_JIT", "AITER_LITE_LAUNCHER", "GPU_ARCHS"):
             os.environ.pop(name, None)
@@ -21,7 +23,7 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
-@pytest.fixture(scope="session", params=backends.present(), ids=lambda backend: backend.name)
+@pytest.fixture(scope="session", params=backends.parameters())
 def backend(request):
     return request.param
 

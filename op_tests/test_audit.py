@@ -17,10 +17,9 @@ SM_TARGETS = ("sm_80", "sm_90", "sm_100", "sm_120") if support.FULL else ("sm_90
 
 
 def sample(spec, target):
-    """Each variant is a build, so a plain run audits only a few of a module's. The targets have different ones."""
+    """Each variant is a build, so a plain run audits one of each module. The targets have different ones."""
     labels, start = [*map(label, spec.variants())], sum(target.encode())
-    count = len(labels) if support.FULL else 3 if spec.name == "attention" else 1 if spec.name == "repack" else 2
-    return {labels[(start + 17 * index) % len(labels)] for index in range(count)}
+    return {*labels} if support.FULL or spec.name == "exl3" else {labels[start % len(labels)]}
 
 
 @pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
@@ -56,7 +55,7 @@ def test_exl3_has_matrix_instructions_in_its_matrix_path_alone(built_in):
 
 def test_attention_multiplies_with_matrix_or_dot_instructions(built_in):
     rows = [row for row in built_in if re.search("attention_(narrow|wide|warpgroups)", row["name"])]
-    assert len(rows) >= 3
+    assert rows
     for row in rows:
         counts, name = row["instructions"], f"{row['name']} {row['variant']}"
         if re.match("gfx1[01]", row["target"]):

@@ -27,7 +27,7 @@ HEADER = os.path.join(paths.INCLUDE, "aiter_lite", "rmsnorm.h")
 
 def sample(*more):
     """Options for every variant in a full run, else for one or two of each module."""
-    some = "bfloat16-plain", "float32-quant", "bfloat16-int4", "bfloat16", "float16-int4-d256", "default"
+    some = "bfloat16-plain", "float32-quant", "bfloat16-int4", "bfloat16", "float16-int4-d256", "coded", "decoded"
     return [] if support.FULL else [f"--variant={name}" for name in (*some, *more)]
 
 
@@ -39,6 +39,7 @@ def built(target, variant=None, **variables):
     return cache.read(cache.path_in(root, cache.entry_name(Recipe(RMSNORM, variant, targets.parse(target)))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("compiler", "package"), [("g++", "g++"), ("clang++-22", "clang-22")])
 def test_host_code_builds_with_no_warning(compiler, package):
     """The GPU targets are built in the same way for their audit."""
@@ -55,6 +56,7 @@ def test_a_warning_would_fail_those_builds(tmp_path):
         assert done.returncode and "unused parameter" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "target"),
     [

@@ -23,9 +23,7 @@ F32 = np.dtype(np.float32)
 ROWS = (1, 15, 16, 17, 31, 32, 33, 65)
 
 
-@pytest.fixture(
-    params=[*backends.present(), *[backends.Simulated("gfx1151")] * (not support.FULL)], ids=lambda b: b.name
-)
+@pytest.fixture(params=backends.parameters(*[backends.Simulated("gfx1151")] * (not support.FULL)))
 def backend(request):
     return request.param
 

@@ -41,6 +41,7 @@ def folder(script):
         support.missing(f"needs {script['MODEL']} from the hub or its cache: {error}")
 
 
+@pytest.mark.slow
 def test_a_real_model_is_as_accurate_as_transformers(script, folder):
     support.need_module("transformers")
     tokens = script["text_tokens"](folder, 2000)

@@ -283,7 +283,8 @@ def test_an_exchange_api_allocates_the_result(shift):
     torch = support.need_module("torch")
     producer = producers.Exchange(ExchangeApi.of(torch.Tensor))
     result = producer.empty(torch.ones(1), (2, 3), "bfloat16")
-    assert (result.shape, result.dtype, sys.getrefcount(result)) == ((2, 3), torch.bfloat16, 2)
+    plain = torch.ones(1)
+    assert (result.shape, result.dtype, sys.getrefcount(result)) == ((2, 3), torch.bfloat16, sys.getrefcount(plain))
 
 
 def test_a_large_host_workspace_is_reused_only_once_nothing_holds_it():

@@ -99,8 +99,9 @@ def forms(case: Case, interface: str, returned: Any) -> Iterator[tuple[str, Step
     convert = partial(adopted, adopt=INTERFACES[interface])
     if interface == "jax" and returned is None:
         return
-    named = {name: convert(value) for name, value in case.call.keywords.items()}
-    call = partial(case.call.func, *map(convert, case.call.args), **named)
+    given: Any = case.call  # mypy takes a partial in a class for a method
+    named = {name: convert(value) for name, value in given.keywords.items()}
+    call = partial(given.func, *map(convert, given.args), **named)
     steps: dict[str, Step] = {"out" if returned is None else "new": call}
     if returned is not None and interface != "jax" and "out" in inspect.signature(call).parameters:
         steps["out"] = partial(

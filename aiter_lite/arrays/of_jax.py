@@ -18,8 +18,8 @@ _DEFAULT_STREAMS = {DLPACK_CODES["cuda"]: 1, DLPACK_CODES["hip"]: 0}  # as DLPac
 def _jax_allocator(shape: Shape, dtype: str, device: Any, wide: bool) -> Callable[[], Any]:
     """Compiled, it is ten times as quick as jnp.empty, and runs even while a caller is being traced."""
     jax = sys.modules["jax"]
-    make = functools.partial(getattr(jax.lax, "empty", jax.numpy.empty), shape, dtypes.numpy_dtype(dtype))
-    return jax.jit(make, out_shardings=jax.sharding.SingleDeviceSharding(device)).lower().compile()  # type: ignore[no-any-return]
+    make = functools.partial(jax.lax.empty, shape, dtypes.numpy_dtype(dtype))
+    return jax.jit(make, out_shardings=jax.sharding.make_single_device_sharding(device)).lower().compile()  # type: ignore[no-any-return]
 
 
 class Jax(Producer):

@@ -22,7 +22,7 @@ def _print_steps(case: Case) -> None:
         f"{title(case)} ({case['jobs']} jobs; {'; '.join(case['compilers'])})",
     )
     chain = [f"{step['unit']} {step['seconds']:.2f} s" for step in case["slowest_chain"]]
-    click.echo(f"slowest chain: {' -> '.join([f'''setup {case['setup_s']:.2f} s''', *chain])}\n")
+    click.echo(f"slowest chain: {' -> '.join([f'setup {case["setup_s"]:.2f} s', *chain])}\n")
 
 
 def _print_summary(cases: Sequence[Case], compared: bool) -> None:

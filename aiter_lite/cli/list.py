@@ -50,7 +50,7 @@ def command(modules: Sequence[str], targets: Sequence[Target], config: str | Non
             "\n".join(f"{axis}: {', '.join(values)}" for axis, values in module["axes"].items()),
             "\n".join(module["functions"]),
             "\n".join(
-                f"{target}: {'unsupported' if cached is None else f'''{len(cached)}/{len(module['variants'])}'''}"
+                f"{target}: {'unsupported' if cached is None else f'{len(cached)}/{len(module["variants"])}'}"
                 for target, cached in module["cached"].items()
             ),
         ]

@@ -5,12 +5,10 @@ eager call. The two attributes set here are those that torch's own decorators se
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any
 
 
-def traced_as(body: Callable[..., Any]) -> Callable[[F], F]:
+def traced_as[F: Callable[..., Any]](body: Callable[..., Any]) -> Callable[[F], F]:
     def mark(function: F) -> F:
         vars(function)["_torchdynamo_inline"] = body
         return function
@@ -18,7 +16,7 @@ def traced_as(body: Callable[..., Any]) -> Callable[[F], F]:
     return mark
 
 
-def constant(function: F) -> F:
+def constant[F: Callable[..., Any]](function: F) -> F:
     """torch.compile calls it while tracing, and keeps the result."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

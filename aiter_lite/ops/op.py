@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from .arguments import COMPLAINTS, IN, Kind, blame, blamed, convert, producer_fo
 from .plan import Call, Plan
 
 MAX_PLANS = 256
-
-A = TypeVar("A")
 
 
 class Op:
@@ -100,7 +98,7 @@ class Op:
             return (producer_of(type(like)) or _other_producer(like)).allocating_for(like, stream)
 
     @capture.traced_as(capture.call_into_new)
-    def call_into_new(self, like: A, name: str, stream: object, *values: Any) -> A:
+    def call_into_new[A](self, like: A, name: str, stream: object, *values: Any) -> A:
         """The first value is a new array with the library, device, shape and dtype of `like`, the argument `name`."""
         model: Any = like
         out: Any

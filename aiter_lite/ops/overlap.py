@@ -49,7 +49,7 @@ def share_elements(a: Array, b: Array) -> bool:
                 return False
     try:
         stand_ins = _stand_in(a, 0), _stand_in(b, int(b.pointer - a.pointer))
-        return np.shares_memory(*stand_ins, max_work=100_000)  # type: ignore[arg-type]
+        return np.shares_memory(*stand_ins, max_work=100_000)
     except np.exceptions.TooHardError:
         return True
 

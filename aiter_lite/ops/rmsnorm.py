@@ -5,7 +5,7 @@ Per row, in fp32: z = input + residual_in; out = z * rsqrt(mean(z * z) + epsilon
 does. `gemma_norm` multiplies by weight + 1.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 from ..arrays.dtypes import FLOATS
 from ..jit.config import module_spec
@@ -14,9 +14,6 @@ from .array import Array
 from .op import Op
 from .plan import Call
 from .trace import Real
-
-A = TypeVar("A")
-
 
 MODES = {"weight": IN, "epsilon": FLOAT, "use_model_sensitive_rmsnorm": FLAG, "gemma_norm": FLAG}
 
@@ -85,7 +82,7 @@ _rmsnorm2d_fwd_with_add, _add_rmsnorm = (
 _fused_add_rms_norm_cu = Op("fused_add_rms_norm_cu", _plan_in_place, input=OUT, residual_in=OUT, **MODES)
 
 
-def rms_norm(
+def rms_norm[A](
     input: A,
     weight: Any,
     epsilon: float,
@@ -104,7 +101,7 @@ def rms_norm(
     return out
 
 
-def rmsnorm2d_fwd(
+def rmsnorm2d_fwd[A](
     input: A,
     weight: Any,
     epsilon: float,

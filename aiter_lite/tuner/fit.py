@@ -25,7 +25,8 @@ def losses(times: Times) -> Times:
     """The logarithm of each time over the best along the last axis. A shape that was not timed costs nothing."""
     best = times.min(axis=-1, keepdims=True)
     timed = np.isfinite(best)
-    return np.where(timed, np.log(times / np.where(timed, best, 1)), 0)
+    found: Times = np.where(timed, np.log(times / np.where(timed, best, 1)), 0)
+    return found
 
 
 def few_tiles(loss: Times, tiles: Sequence[Hashable]) -> Times:

@@ -6,7 +6,7 @@ on: [push, pull_request]
 jobs:
   prewarm:
     runs-on: ubuntu-latest
-    container: python:3.12-bookworm
+    container: python:3.15-bookworm
     env:
       AITER_LITE_CACHE: kernel-cache
       GPU_ARCHS: gfx942,gfx950
