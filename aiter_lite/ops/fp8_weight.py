@@ -68,7 +68,9 @@ class Fp8Weight:
 
     def dequantize(self) -> Any:
         """In fp32, of the data's library and device."""
-        scales = self.row_scales()
-        columns = np.arange(self.shape[-1]) // FP8_BLOCK % max(scales.shape[-1], 1)
-        values = to_host("Fp8Weight", "data", self.data).astype(np.float32) * scales[..., columns]
+        codes, scales = to_host("Fp8Weight", "data", self.data), self.row_scales()
+        values = np.arange(256, dtype=np.uint8).view(codes.dtype).astype(np.float32)[codes.view(np.uint8)]
+        width = FP8_BLOCK if scales.shape[-1] > 1 else self.shape[-1]
+        for block in range(scales.shape[-1]):
+            values[..., block * width : (block + 1) * width] *= scales[..., block, None]
         return from_host("Fp8Weight", values, self.data)

@@ -48,9 +48,13 @@ def group_of(k: int, group_size: int) -> Host:
 
 
 def dequantize(codes: Host, groups: Host, k: int, group_size: int, order: Host | None) -> Host:
-    words = unpack_groups(groups, codes.shape[-2])[..., group_of(k, group_size)]
-    values: Host = (unpack_words(swap_words(codes), INTERLEAVED)[..., :k] - (words & 31)).astype(np.float32)
+    run = min(BLOCK, 1 << shift_of(group_size))  # columns that surely share a group
+    count = -(-k // run)
+    words = unpack_groups(groups, codes.shape[-2])[..., group_of(k, group_size)[::run], None]
+    runs = unpack_words(swap_words(codes), INTERLEAVED)[..., : count * run].reshape(*codes.shape[:-1], count, run)
+    values: Host = np.subtract(runs, words & 31, dtype=np.float32)
     values *= (words & ~31).view(np.float32)
+    values = values.reshape(*codes.shape[:-1], count * run)[..., :k]
     return values if order is None else np.take_along_axis(values, np.argsort(order)[..., None, :], axis=-1)
 
 

@@ -112,8 +112,13 @@ template <int Rows>
     AL_EACH (r, Rows)
       AL_EACH (v, 4) own[r][v] = sums[r][first + v];
     for (int step = 0; step < kSteps; ++step) {
-      AL_EACH (r, Rows)
-        AL_EACH (v, 4) own[r][v] += weights[step][first + v] * inputs[r][step];
+      Floats x[Rows];
+      AL_EACH (r, Rows) al::arch::pin(x[r] = inputs[r][step]);
+      AL_EACH (v, 4) {
+        Floats weight = weights[step][first + v];
+        al::arch::pin(weight);
+        AL_EACH (r, Rows) own[r][v] += weight * x[r];
+      }
     }
     AL_EACH (r, Rows)
       AL_EACH (v, 4) sums[r][first + v] = own[r][v];

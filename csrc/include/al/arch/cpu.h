@@ -102,11 +102,11 @@ AL_DEVICE Words permuted(Words words, Words places) {
 #endif
 }
 
-// Has a vector computed here, in a register.
+// Has a vector computed here, in a register, if one holds it.
 template <class Vector>
 AL_DEVICE void pin([[maybe_unused]] Vector& value) {
 #ifdef __x86_64__
-  asm volatile("" : "+v"(value));
+  if constexpr (sizeof value <= 4 * kSimdFloats) asm volatile("" : "+v"(value));
 #endif
 }
 
