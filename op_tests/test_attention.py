@@ -71,6 +71,14 @@ def test_decode_prefill_and_both_in_one_call(backend, dtype, rng, name):
         check(backend, rng, cache_of(name, dtype, size, heads=1), dtype, [61], [45], window=23, softcap=2.5, scale=0.2)
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_block_sizes_that_16_does_not_divide(backend, dtype, rng, name):
+    size = sizes_of(backend, name)[0]
+    for slots in 1, 17, 24:
+        cache = cache_of(name, dtype, size, blocks=144 // slots + 4, slots=slots, heads=3)
+        check(backend, rng, cache, dtype, [70, 0, 37], [1, 0, 5], group=2, window=50)
+
+
 @pytest.mark.parametrize(
     ("arch", "name", "size"),
     [("gfx1030", "int8_per_token_head", 128), ("gfx1030", "int4_fp16_block", 96), ("gfx942", "fp8_e4m3fn", 64)],

@@ -243,7 +243,9 @@ def test_calls_leak_nothing_and_keep_no_array():
                 with pytest.raises((TypeError, ValueError)):
                     shift(bad, amount, out)
         gc.collect()
-        sys._clear_internal_caches()  # one holds the names of methods called from C
+        (
+            getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
+        )()  # one holds the names of methods called from C
         return tracemalloc.get_traced_memory()[0], [sys.getrefcount(value) for value in (x, out, amount, stream)]
 
     tracemalloc.start()

@@ -101,7 +101,7 @@ BYTES = np.zeros((2, 16, 1, 64), np.int8)
     ("make", "message"),
     [
         (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3"), "did you mean 'fp8_e4m3fn'"),
-        (lambda: al.PagedKVCache(1, 24, 1, 64, format="float16"), "a block size that is a multiple of 16"),
+        (lambda: al.PagedKVCache(1, 0, 1, 64, format="float16"), "slots in all; got 1 blocks of 0"),
         (lambda: al.PagedKVCache(1, 16, 1, 80, format="float16"), "head_size must be one of"),
         (lambda: al.PagedKVCache(1, 16, 1, 96, format="int8_fp16_block", group_size=64), "group_size must be 32 for"),
         (lambda: al.PagedKVCache(1, 16, 1, 64, format="fp8_e4m3fn", k_scale=0), "must be positive and finite"),

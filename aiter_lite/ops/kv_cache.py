@@ -61,10 +61,10 @@ def _format(name: str) -> Format:
 def _check_sizes(name: str, blocks: int, slots: int, heads: int, head_size: int, group_size: int | None) -> int:
     """Returns the group size."""
     form = _format(name)
-    if min(blocks, slots, heads) < 1 or slots % 16 or blocks * slots > MOST_SLOTS:
+    if min(blocks, slots, heads) < 1 or blocks * slots > MOST_SLOTS:
         raise ValueError(
-            f"{_OWNER}: it must have blocks and heads, a block size that is a multiple of 16, and at most {MOST_SLOTS} "
-            f"slots; got {blocks} blocks of {slots}, and {heads} heads"
+            f"{_OWNER}: it must have heads, and 1 to {MOST_SLOTS} slots in all; "
+            f"got {blocks} blocks of {slots}, and {heads} heads"
         )
     if head_size not in HEAD_SIZES:
         raise ValueError(f"{_OWNER}: head_size must be one of {HEAD_SIZES}, got {head_size}")

@@ -44,8 +44,8 @@ def checked_cache(call: Call, model: Array | None) -> Checked:
     if len(key.shape) != 4 or (head_size := int(key.shape[3]) * (2 if form.bits == 4 else 1)) not in HEAD_SIZES:
         raise call.error(key.name, f"be [blocks, slots, heads, D], with D one of {HEAD_SIZES}", key.shape)
     blocks, slots, heads, _ = key.shape
-    if slots % 16 or not key.size or blocks * slots > MOST_SLOTS:
-        raise call.error(key.name, f"have blocks of a multiple of 16 slots, and 1 to {MOST_SLOTS} in all", key.shape)
+    if not key.size or blocks * slots > MOST_SLOTS:
+        raise call.error(key.name, f"have heads, and 1 to {MOST_SLOTS} slots in all", key.shape)
     for array in key, value:
         call.check_dtype(array, *form.code_dtypes)
         call.check_shape(array, key.shape)

@@ -19,7 +19,7 @@ extern "C" {
 /* The strides of each of a cache's four arrays are by block, slot, head, and code or scale. */
 enum {
   AL_CACHE_BLOCKS,
-  AL_CACHE_BLOCK_SIZE, /* a multiple of 16 */
+  AL_CACHE_BLOCK_SIZE, /* on a GPU, fast only if a multiple of 16 */
   AL_CACHE_HEADS,
   AL_CACHE_GROUP_SHIFT, /* from a channel to its scale: 5 to 8 */
   AL_CACHE_KEY_STRIDES,

@@ -84,21 +84,20 @@ AL_DEVICE void run(const Params& p) {
     }
   }
   const auto range = work.range(p, 0, work.rows - 1);
-  const auto block_at = [&](int position) { return p.cache.block_for(work.entry(p, position / p.cache.block_size)); };
+  Row coming[kTokens][2];
+  const auto look_up = [&](int first, int t) AL_INLINE {
+    const Place place = work.place(p, within(first + t, range.low, range.high));
+    AL_EACH (side, 2) (coming[t][side] = Row(p.cache, side, place.block, place.slot, work.head)).prefetch();
+  };
+  for (int t = 0; t < kTokens && range.high >= 0; ++t) look_up(range.begin, t);
   for (int first = range.begin; first < range.end && first <= range.high; first += kTokens) {
     Tile tiles[2];
-    const int next = al::min(first + kTokens, range.high & -kTokens), next_block = block_at(next),
-              next_slot = next % p.cache.block_size;
-    const int block = block_at(first), origin = first - first % p.cache.block_size;
     for (int t = 0; t < kTokens; ++t) {
-      const int slot = within(first + t, range.low, range.high) - origin;
       AL_EACH (side, 2) {
-        const u8* ahead = p.cache.codes[side].row(next_block, next_slot + t, work.head);
-        AL_EACH (line, al::ceil_div(D * kBits / 8, 64)) al::prefetch(ahead + 64 * line);
-        if (kGroups || kFormat == kInt8) al::prefetch(p.cache.scales[side].row(next_block, next_slot + t, work.head));
-        const Row row(p.cache, side, block, slot, work.head);
+        const Row row = coming[t][side];
         row.step() == 1 ? row.widen<true, N>(tiles[side][t]) : row.widen<false, N>(tiles[side][t]);
       }
+      look_up(first + kTokens, t);
     }
     int before = 0;  // the rows are in the order of their positions
     while (before < work.rows && rows[before].position < first) ++before;

@@ -1,4 +1,4 @@
-// The three ways in which a block's waves come by their tiles. Each calls prepare() once its first loads are under way,
+// The four ways in which a block's waves come by their tiles. Each calls prepare() once its first loads are under way,
 // and then a barrier.
 #pragma once
 
@@ -94,6 +94,21 @@ AL_DEVICE void take_shared(Walk<BlockWork> walk, Wave& wave, Stage (&stages)[Sta
       wave.add(typename Stage::View{stages[turn], al::reread(walk.given).cache, places}, walk.first);
     if (Stages == 1) al::barrier();
     if (Stages == 1 && walk.has(1)) start(stages[0], 1);
+  }
+}
+
+// Through one stage that all waves share, from a cache that is not plain.
+template <class BlockWork, class Wave, class Stage, class Prepare>
+AL_DEVICE void take_by_items(Walk<BlockWork> walk, Wave& wave, Stage& stage, Prepare prepare) {
+  if (!walk.has(0)) return;
+  prepare();
+  const typename Stage::Places places(al::reread(walk.given).cache, walk.work.head, Wave::origins());
+  AL_NO_UNROLL
+  for (; walk.has(0); walk.first += walk.step) {
+    fill_by_items(stage, al::reread(walk.given), walk.work, walk.range, walk.first);
+    al::barrier();
+    if (wave.sees(walk.first)) wave.add(typename Stage::View{stage, al::reread(walk.given).cache, places}, walk.first);
+    al::barrier();
   }
 }
 

@@ -119,7 +119,9 @@ AL_DEVICE void run(const Params& given) {
   const int first = range.begin + (number - (own << turns_log2)) * kTileTokens;
   const Walk<W::BlockWork> walk{
       given, work, range, first, K != kNarrow || first_row < work.rows ? range.end : first, kTileTokens << turns_log2};
-  if constexpr (K != kNarrow) {
+  if constexpr (K == kStrided) {
+    take_by_items(walk, wave, shared.in.stages[0], prepare);
+  } else if constexpr (K == kWide) {
     take_shared<K>(walk, wave, shared.in.stages, prepare);
   } else if constexpr (owns_stages(K)) {
     take_own(walk, wave, shared.in.stages[number], prepare);

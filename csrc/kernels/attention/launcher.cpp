@@ -16,9 +16,9 @@ bool read_cache(Cache& cache, const void* keys, const void* values, const void* 
   };
   const i64 blocks = layout[AL_CACHE_BLOCKS], size = layout[AL_CACHE_BLOCK_SIZE], heads = layout[AL_CACHE_HEADS];
   const i64 shift = kFormat == kInt8Groups ? layout[AL_CACHE_GROUP_SHIFT] : kFormat == kInt4 ? 5 : 8;
-  if (!(keys && values && (kFormat == kDense || (key_scales && value_scales)) && size > 0 && size % 16 == 0 &&
-        size <= kMost && blocks > 0 && blocks <= 2 * kMost / size && heads > 0 && heads <= 1 << 16 && shift >= 5 &&
-        shift <= 8 && (!kGroups || D % (1 << shift) == 0))) {
+  if (!(keys && values && (kFormat == kDense || (key_scales && value_scales)) && size > 0 && size <= kMost &&
+        blocks > 0 && blocks <= 2 * kMost / size && heads > 0 && heads <= 1 << 16 && shift >= 5 && shift <= 8 &&
+        (!kGroups || D % (1 << shift) == 0))) {
     return false;
   }
   cache = {{plane(keys, AL_CACHE_KEY_STRIDES), plane(values, AL_CACHE_VALUE_STRIDES)},
@@ -53,7 +53,7 @@ al_status transfer(al::Kernel<TransferParams<Element>>& kernel, TransferParams<E
   return AL_OK;
 }
 
-// Whether rows are contiguous and aligned, and strides fit in 32 bits.
+// Whether rows are contiguous and aligned, strides fit in 32 bits, and blocks hold whole sixteens of slots.
 bool is_plain(const Cache& cache) {
   const auto reaches = [&](const Plane& plane) {
     return plane.slot >= 0 && plane.slot < 4 * kMost / cache.block_size && plane.block >= 0 && plane.block < 4 * kMost;
@@ -67,7 +67,7 @@ bool is_plain(const Cache& cache) {
       return false;
     }
   }
-  return true;
+  return cache.block_size % 16 == 0;
 }
 
 Kind kind_for(const Params& p) {

@@ -46,6 +46,11 @@ struct Cache {
   constexpr u32 block_for(u32 entry) const { return al::min<u32>(entry, blocks - 1); }
 };
 
+// Where a token is in a cache.
+struct Place {
+  u32 block, slot;
+};
+
 constexpr u32 group_of(const Cache& cache, u32 channel) {
   return channel >> (kFormat == kInt4 ? 5 : cache.group_shift);
 }

@@ -178,36 +178,27 @@ class Filler {
   RowMover<K, ScalePieces<K>, kFormat == kInt8Groups ? 2 : kScaleBytes> scales_[2];
 };
 
-// From any cache, an item at a time.
-template <class Stage>
-class Filler<kStrided, Stage> {
- public:
-  AL_DEVICE Filler(const Cache&, int head) : head_(head) {}
-
-  template <int First, int Last>
-  AL_DEVICE void fill(Stage& stage, const CachedTile& tile) const {
-    AL_EACH (side, 2) {
-      move<Code>(tile, tile.cache.codes[side], kRowBytes, stage.codes + Stage::codes_at(side), Stage::pitch(side));
-      if (kSlotScales)
-        move<ScaleBits>(tile, tile.cache.scales[side], scale_bytes(tile.cache), stage.scales + Stage::scales_at(side),
-                        Stage::kScalePitch);
-    }
-  }
-
- private:
-  template <class Item>
-  AL_DEVICE void move(const CachedTile& tile, const Plane& plane, u32 row_bytes, u8* to, int lds_pitch) const {
-    constexpr int kLanes = kWaves * al::kWave / kTileTokens;
-    const u32 token = u32(al::thread_x()) / kLanes;
-    const u8* source = plane.row(tile.block(token / 16), tile.slot(token / 16) + token % 16, head_);
+// Fills a stage from any cache, an item at a time. Each token finds its own block, so those may have any size.
+template <class Stage, class BlockWork>
+AL_DEVICE void fill_by_items(Stage& stage, const Params& p, const BlockWork& work, const Range& range, int first) {
+  constexpr int kLanes = kWaves * al::kWave / kTileTokens;
+  const int token = u32(al::thread_x()) / kLanes, position = first + token;
+  const Place place = work.place(p, al::min(position, range.high));
+  const bool is_seen = position >= range.low && position <= range.high;
+  const auto move = [&](auto zero, const Plane& plane, u32 row_bytes, u8* to) AL_INLINE {
+    const u8* source = plane.row(place.block, place.slot, work.head);
     AL_NO_UNROLL
-    for (u32 item = u32(al::thread_x()) % kLanes; item < row_bytes / sizeof(Item); item += kLanes) {
-      al::arch::store(to + token * lds_pitch + item * sizeof(Item),
-                      tile.seen() >> token & 1 ? al::arch::load<Item>(source + item * plane.item) : Item{});
+    for (u32 item = u32(al::thread_x()) % kLanes; item < row_bytes / sizeof zero; item += kLanes)
+      al::arch::store(to + item * sizeof zero,
+                      is_seen ? al::arch::load<decltype(zero)>(source + item * plane.item) : zero);
+  };
+  AL_EACH (side, 2) {
+    move(Code{}, p.cache.codes[side], kRowBytes, stage.codes + Stage::codes_at(side) + token * Stage::pitch(side));
+    if (kSlotScales) {
+      move(ScaleBits{}, p.cache.scales[side], scale_bytes(p.cache),
+           stage.scales + Stage::scales_at(side) + token * Stage::kScalePitch);
     }
   }
-
-  int head_;
-};
+}
 
 }  // namespace attention

@@ -10,19 +10,20 @@ namespace attention {
 // One slot of one head of the keys or the values.
 class Row {
  public:
+  Row() = default;
   AL_DEVICE Row(const Cache& cache, int side, i64 block, int slot, int head)
-      : cache_(cache),
+      : cache_(&cache),
         side_(side),
         codes_(cache.codes[side].row(block, slot, head)),
         scales_(cache.scales[side].row(block, slot, head)) {}
 
   AL_DEVICE Code* codes(int channel) const {
-    return reinterpret_cast<Code*>(codes_ + (channel >> (kBits == 4)) * cache_.codes[side_].item);
+    return reinterpret_cast<Code*>(codes_ + (channel >> (kBits == 4)) * cache_->codes[side_].item);
   }
-  AL_DEVICE i64 step() const { return cache_.codes[side_].item / i64(sizeof(Code)); }
+  AL_DEVICE i64 step() const { return cache_->codes[side_].item / i64(sizeof(Code)); }
   AL_DEVICE float& scale() const { return *reinterpret_cast<float*>(scales_); }
   AL_DEVICE u16& word(int channel) const {
-    return *reinterpret_cast<u16*>(scales_ + group_of(cache_, channel) * cache_.scales[side_].item);
+    return *reinterpret_cast<u16*>(scales_ + group_of(*cache_, channel) * cache_->scales[side_].item);
   }
 
   // N divides `channel` and 32.
@@ -33,6 +34,11 @@ class Row {
   }
 
 #ifdef AL_CPU
+  AL_DEVICE void prefetch() const {
+    AL_EACH (line, al::ceil_div(D * kBits / 8, 64)) al::prefetch(codes_ + 64 * line);
+    if (kGroups || kFormat == kInt8) al::prefetch(scales_);
+  }
+
   // All of them. `Contiguous` is whether step() is 1.
   template <bool Contiguous, int N>
   AL_DEVICE void widen(al::Vec<float, N>* to) const {
@@ -70,7 +76,7 @@ class Row {
     }
   }
 
-  const Cache& cache_;
+  const Cache* cache_;
   int side_;
   u8 *codes_, *scales_;
 };

@@ -59,6 +59,11 @@ class Work {
     return (p.table.data + sequence_ * p.table.row)[number * p.table.column];
   }
 
+  AL_DEVICE Place place(const Params& p, u32 position) const {
+    const u32 number = p.cache.by_block_size.divide(position);
+    return {p.cache.block_for(entry(p, number)), position - number * p.cache.block_size};
+  }
+
  private:
   AL_DEVICE void find_item(const Params& p, u32 item) {
     if (p.starts.data) {

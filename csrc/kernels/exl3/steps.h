@@ -93,7 +93,7 @@ class Steps {
 
   al_status finish(const Values& out, const Values& bias, const Values& gate, experts::Activation activation) const {
     al::Kernel<FinishParams>* kernel = &exl3_finish;
-    if constexpr (al::kGpu) kernel = shared_tiles_ ? &exl3_finish_shared : kernel;
+    if constexpr (al::kGpu && !AL_DECODED) kernel = shared_tiles_ ? &exl3_finish_shared : kernel;
     const int lanes = p_.layers.output_spans() * finish_lanes(shared_tiles_),
               threads = whole_waves(lanes, al::block_size(128));
     return launch(*kernel, {al::ceil_div(lanes, threads), threads, p_.rows}, p_.layers.outputs,
