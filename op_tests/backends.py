@@ -48,10 +48,12 @@ def simulated():
 
 
 def parameters(*more):
-    """For a fixture. By default the CPU has its two best levels, of which the second counts as slow."""
-    best, *lesser = (Cpu(level) for level in targets.this_cpu().compatible() if level.arch != "x86-64-v2")
-    lesser = lesser[: None if support.FULL else 1]
+    """For a fixture. Beside the CPU's best level, only a full run takes those without AVX2."""
+    levels = {"x86-64-v3", *["x86-64"] * support.FULL}
+    best, *lesser = targets.this_cpu().compatible()
+    first, *others = simulated()
+    slow = [*(Cpu(level) for level in lesser if level.arch in levels), *others]
     return [
-        pytest.param(backend, id=backend.name, marks=[pytest.mark.slow] * (backend in lesser))
-        for backend in (best, *lesser, *simulated(), *gpu_backend.present(), *more)
+        pytest.param(backend, id=backend.name, marks=[pytest.mark.slow] * (backend in slow))
+        for backend in (Cpu(best), first, *slow, *gpu_backend.present(), *more)
     ]

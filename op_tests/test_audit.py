@@ -22,7 +22,13 @@ def sample(spec, target):
     return {*labels} if support.FULL or spec.name == "exl3" else {labels[start % len(labels)]}
 
 
-@pytest.fixture(scope="module", params=[*support.GFX_TARGETS, *SM_TARGETS])
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "gfx950"))
+        for name in (*support.GFX_TARGETS, *SM_TARGETS)
+    ],
+)
 def built_in(request):
     """Every kernel. That the build succeeds shows that it gave no warning."""
     options, strict = ["--target", request.param], gpu_modules.strict(request.param)

@@ -43,7 +43,8 @@ def built(target, variant=None, **variables):
 @pytest.mark.parametrize(("compiler", "package"), [("g++", "g++"), ("clang++-22", "clang-22")])
 def test_host_code_builds_with_no_warning(compiler, package):
     """The GPU targets are built in the same way for their audit."""
-    levels = [str(level) for level in targets.this_cpu().compatible()] if support.FULL else ["cpu"]
+    levels = [str(level) for level in targets.this_cpu().compatible()]
+    levels = levels if support.FULL else [levels[0], levels[-1]]
     command = shlex.join([need_program(compiler, package), "-Werror", "-Wall", "-Wextra"])
     wanted, variants = ",".join([*levels, "sim:gfx942"]), sample("bfloat16-int8-d64")
     support.cli("prewarm", "--target", wanted, *variants, CXX=command, AITER_LITE_CACHE=own_cache(package), timeout=900)
