@@ -24,6 +24,7 @@ from typing import Any
 import numpy as np
 
 import aiter_lite as al
+from aiter_lite.bench.harness import ceiling_module
 
 EXAMPLE = Path(__file__).parents[1] / "docs/examples/llm.py"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -163,12 +164,23 @@ def llama_cpp(model: Any) -> Figures:
     return figures
 
 
+def weights_read(model: Any) -> tuple[Callable[[], Any], int]:
+    """A read of as many bytes as its bf16 matrices have, and that count."""
+    size = model.head.nbytes + sum(
+        part.weight.nbytes for layer in model.layers for part in layer if hasattr(part, "weight")
+    )
+    sink, source = (model.put(np.ones(length, np.uint8)) for length in (64, size))
+    return functools.partial(ceiling_module(al.Stream(model.device).device).al_read, sink, source), size
+
+
 def cpu() -> Figures:
-    """The models take turns for seven rounds, and the median counts."""
+    """The models take turns for seven rounds, and the median counts. The limit is a read of the bf16 weights' size."""
     prompt, runs = text_tokens(folder := llm.find(MODEL), PROMPT_TOKENS), {}
     for weights in "bf16", "int4":
         ours = llm.load(folder, PROMPT_TOKENS + NEW_TOKENS + 1, weights)
         runs[f"aiter_lite {weights}"] = functools.partial(ours.generate, prompt)
+        if weights == "bf16":
+            runs["the limit"] = functools.partial(iter, weights_read(ours)[0], object())
     for dtype in "bfloat16", "float32":
         runs[f"transformers {dtype}"] = functools.partial(their_tokens, model := their_model(folder, dtype), prompt)
     rounds = [{name: rate(run()) for name, run in runs.items()} for _ in range(7)]
@@ -273,20 +285,13 @@ def torch_step(model: Any, token: int, options: dict[str, Any]) -> tuple[Callabl
 
 def gpu() -> Figures:
     """A step of decoding after CONTEXT tokens. The limit is a read of as many bytes as its weights have."""
-    from aiter_lite.bench.harness import ceiling_module
-
     device, token = "cuda:0", 7
     model = llm.Model(LLAMA_3_8B, random_tensor, 2 * CONTEXT, "bf16", "bfloat16", device)
     (state, step), given = model.decoder(), np.array([token, CONTEXT, CONTEXT + 1])
     list(model.prefill(range(CONTEXT)))
     state[:] = given
     logits = al.to_numpy(model.logits(model.hidden(state[:1], state[1:2], state[2:])))
-    size = model.head.nbytes + sum(
-        part.weight.nbytes for layer in model.layers for part in layer if hasattr(part, "weight")
-    )
-    read = functools.partial(
-        ceiling_module(al.Stream(device).device).al_read, al.empty(64, "uint8", device), al.empty(size, "uint8", device)
-    )
+    read, size = weights_read(model)
     steps = {"aiter_lite": step, "the limit": read}
     for name, options in {"torch.compile": {}, "torch.compile, tuned": {"coordinate_descent_tuning": True}}.items():
         steps[name], theirs = torch_step(model, token, options)

@@ -11,6 +11,7 @@ import gc
 import importlib
 import os
 import random
+import sys
 import time
 import timeit
 import tracemalloc
@@ -82,6 +83,16 @@ def host_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0])
 
 
+def malloc_bytes() -> int:
+    """In use. What is resident also moves with the gaps in each thread's heap."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    counts = ctypes.CFUNCTYPE(Info)(("mallinfo2", ctypes.CDLL(None)))().counts
+    return int(counts[4] + counts[7])  # hblkhd and uordblks
+
+
 def device_bytes(device: Device) -> int:
     """In use, less a constant."""
     al.Stream.current(device).synchronize()
@@ -143,10 +154,16 @@ def leaks(device: Device, count: int, threads: int, libraries: list[str]) -> Non
             list(pool.map(work, range((fifth + 1) * threads, (fifth + 2) * threads)))
             gc.collect()
             al.release_memory(device)
-            held = [host_bytes() // 1024, 0 if device == CPU else device_bytes(device) // 1024, len(gc.get_objects())]
+            held = [
+                size // 1024 for size in (host_bytes(), malloc_bytes(), 0 if device == CPU else device_bytes(device))
+            ]
+            held += [sys.getallocatedblocks()]
             held += [sum(len(each.plans) for each in op._ops.values()), len(os.listdir("/proc/self/fd"))]
             rows.append([(fifth + 1) * count // 5, *held, f"{time.perf_counter() - start:.1f}"])
-    print_table(["calls", "host kB", "device kB, less a constant", "objects", "plans", "files", "s"], rows)
+    print_table(
+        ["calls", "resident kB", "malloc kB", "device kB, less a constant", "Python blocks", "plans", "files", "s"],
+        rows,
+    )
 
 
 def main() -> None:

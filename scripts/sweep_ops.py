@@ -86,12 +86,12 @@ def check(case: Case) -> Any:
     return returned
 
 
-def compiled(call: Step) -> Step:
+def compiled(call: Step, whole: bool = True) -> Step:
     def fresh() -> Any:
         return call()
 
     fresh.__code__ = fresh.__code__.replace()  # torch keeps what it compiled with the code
-    return torch.compile(fresh, fullgraph=True, dynamic=False)  # type: ignore[no-any-return]
+    return torch.compile(fresh, fullgraph=whole, dynamic=False)  # type: ignore[no-any-return]
 
 
 def forms(case: Case, interface: str, returned: Any) -> Iterator[tuple[str, Step]]:
@@ -135,7 +135,7 @@ def measure(case: Case, interfaces: Sequence[str], wait: Step) -> Iterator[dict[
     peers = {
         "new": case.peers,
         "out": case.writing_peers,
-        "compile": [compiled(case.peers[0])] if "compile" in interfaces else [],
+        "compile": [compiled(case.peers[0], whole=False)] if "compile" in interfaces else [],
     }
     times = iter(microseconds([*ours.values(), *(step for own in peers.values() for step in own)], wait))
     own = {key: next(times) for key in ours}
