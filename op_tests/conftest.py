@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 from tiny import Tiny
 
+DAY = 86400  # seconds
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -16,6 +18,8 @@ def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of a GPU
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # a worker's idle threads would spin on another's core
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if int(os.environ.get("HF_HUB_ETAG_TIMEOUT", "0")) > DAY:
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(DAY)  # httpcore2 2.19.1 overflows on a wait of over 24 days
     if not hasattr(config, "workerinput"):
         for name in ("AITER_LITE_PREBUILT", "AITER_LITE_NO_JIT", "AITER_LITE_LAUNCHER", "GPU_ARCHS"):
             os.environ.pop(name, None)
