@@ -6,6 +6,7 @@ python scripts/compare_attention.py cpu cpu
 
 import contextlib
 import functools
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ TABLE = attention.FAMILY.usual_shapes
 OTHERS: list[Shape] = [(64, 64, 8, 128, 1500), (5, 28, 4, 128, 30000), (16, 32, 32, 128, 1000), (100, 14, 2, 128, 2500)]
 UNTUNED: list[Shape] = [(13, 40, 8, 128, 7000), (3, 16, 8, 256, 20000), (128, 32, 4, 128, 2048)]
 PREFILLS: list[Shape] = [(1, 32, 8, 128, 4096), (1, 32, 8, 128, 16384), (3, 28, 4, 128, 2500), (1, 32, 8, 64, 4096)]
+CPU_SHAPES: list[Shape] = [(1, 32, 8, 128, 16384), (8, 32, 8, 128, 2048), (1, 9, 3, 64, 2000)]
 BACKENDS: dict[str, list[Any]] = {"decode": [None], "prefill": ["flash", "cudnn"], "write": []}
 QUANTISED = ["fp8_e4m3fn", "int8_per_token_head", "int8_fp16_block", "int4_fp16_block"]
 
@@ -99,13 +101,21 @@ def compared(device: Device, step: str, shapes: Sequence[Shape], with_flashinfer
     return results
 
 
+def median_of(runs: Sequence[list[Result]]) -> list[Result]:
+    """Formats are timed one after another, so on a machine whose speed drifts a single run skews their ratios."""
+    return [
+        same[0]._replace(
+            timings={name: statistics.median_low(r.timings[name] for r in same) for name in same[0].timings}
+        )
+        for same in zip(*runs, strict=True)
+    ]
+
+
 SUITES: dict[str, Callable[[Device], list[Result]]] = {
     "decode": lambda device: compared(device, "decode", [*TABLE, *OTHERS, *UNTUNED], with_flashinfer=True),
     "prefill": lambda device: compared(device, "prefill", PREFILLS),
     "write": lambda device: compared(device, "write", [(1, 8, 8, 128, 16384)]),
-    "cpu": lambda device: compared(
-        device, "decode", [(1, 32, 8, 128, 16384), (8, 32, 8, 128, 2048), (1, 9, 3, 64, 2000)]
-    ),
+    "cpu": lambda device: median_of([compared(device, "decode", CPU_SHAPES) for _ in range(7)]),
 }
 
 if __name__ == "__main__":

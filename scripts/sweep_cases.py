@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from peers import as_torch
 from safetensors.numpy import load_file
 from safetensors.torch import save_file
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -295,6 +296,8 @@ def attention(make: Maker) -> Iterator[Case]:
     for form in "fp8_e4m3fn", "int4_fp16_block":
         own = al.PagedKVCache(batch * blocks, 16, kv_heads, size, format=form, device=make.device)
         own.write(key, value, slots)
+        key_scale, value_scale = map(as_torch, (own.k_scale, own.v_scale))  # torch.compile takes only tensors
+        own = own.wrap(as_torch(own.key), as_torch(own.value), format=form, k_scale=key_scale, v_scale=value_scale)
         call = partial(al.paged_attention, query, own, table, lengths)
         yield Case(f"decode, {form}", call, _sdpa_peers(query, plain[0], plain[1], causal=False), comparable=False)
     seen, pair = length // 2, [page.unflatten(0, (-1, 16)) for page in pages]
