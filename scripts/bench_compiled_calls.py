@@ -24,7 +24,7 @@ def microseconds(device: str, ops: int) -> float:
 
     compiled = torch.compile(chain, fullgraph=True, dynamic=False)
     times = timeit.repeat(lambda: compiled(x), getattr(torch, device).synchronize, number=BATCH, repeat=51)
-    return sorted(times)[len(times) // 2] / BATCH * 1e6
+    return min(times) / BATCH * 1e6
 
 
 def main() -> None:

@@ -52,12 +52,13 @@ def workload(mode: str, shape: Shape, dtype: str) -> Workload:
     table = np.random.default_rng(1).permutation(batch * -(-length // BLOCK)).astype(_WORD).reshape(batch, -1)
     memory = Operand("in", (table.size, model.bytes_per_block), _BYTE, model.memory.ravel)
     operands = {"scale": _given(np.ones(1, _SINGLE))} if FORMATS[name].is_fp8 else {}
-    caches: dict[int, tuple[Any, PagedKVCache]] = {}  # an engine wraps its memory once
 
-    def cache_of(a: Arrays) -> PagedKVCache:
-        if id(a["memory"]) not in caches:
-            caches[id(a["memory"])] = a["memory"], cache_in(a, name, kv_heads, size)
-        return caches[id(a["memory"])][1]
+    def cache_of(a: Any) -> PagedKVCache:
+        """An engine wraps its memory once. It is kept with the arrays, and so freed with them."""
+        if "cache" not in a:
+            a["cache"] = cache_in(a, name, kv_heads, size)
+        cache: PagedKVCache = a["cache"]
+        return cache
 
     if step == "write":
         slots = (table[..., None] * BLOCK + np.arange(BLOCK)).reshape(batch, -1)[:, :length].ravel()
