@@ -35,9 +35,7 @@ Figures = dict[str, float]
 
 def text_tokens(folder: Path, count: int) -> list[int]:
     """Of Python's language reference, which every Python has."""
-    ids: list[int] = (
-        llm.tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(topics["types"][:20000]).ids
-    )
+    ids: list[int] = llm.open_tokenizer(folder)[0].encode(topics["types"][:20000]).ids
     return ids[:count]
 
 

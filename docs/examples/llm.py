@@ -199,6 +199,15 @@ def load(folder: Path, context: int, weights: str = "bf16", kv: str = "bfloat16"
     )
 
 
+def open_tokenizer(folder: Path) -> tuple[Any, Callable[[int], str | None]]:
+    """With it, what gives the text that each next token completes."""
+    tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    if hasattr(tokenizer, "compile"):
+        return (compiled := tokenizer.compile()), compiled.decode_stream(skip_special_tokens=True).step
+    stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)  # transformers holds tokenizers below 1.0
+    return tokenizer, lambda token: stream.step(tokenizer, token)
+
+
 def chat(folder: Path, prompt: str) -> str:
     """The prompt as a user's first message. A model with no chat template gets it as it is."""
     settings, own_file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
@@ -232,17 +241,17 @@ def main() -> None:
         parser.error("--max-tokens must be positive")
 
     folder = find(options.model)
-    tokenizer = tokenizers.Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes())
+    tokenizer, text_of = open_tokenizer(folder)
     if not (prompt := tokenizer.encode(chat(folder, options.prompt), add_special_tokens=False).ids):
         parser.error("the prompt is empty")
     settings = read_json(path if (path := folder / "generation_config.json").exists() else folder / "config.json")
     model = load(folder, len(prompt) + options.max_tokens, options.weights, options.kv, options.device)
-    stream, times = tokenizers.decoders.DecodeStream(skip_special_tokens=True), []
+    times = []
     for token in model.generate(prompt):
         times.append(time.perf_counter())
         if token in np.ravel(settings.get("eos_token_id")):
             break
-        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        print(text_of(token) or "", end="", flush=True)
     print()
     if len(times) > 1:
         print(f"{(len(times) - 1) / (times[-1] - times[0]):.0f} tokens/s", file=sys.stderr)
