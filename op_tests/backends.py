@@ -52,8 +52,8 @@ def parameters(*more):
     levels = {"x86-64-v3", *["x86-64"] * support.FULL}
     best, *lesser = targets.this_cpu().compatible()
     first, *others = simulated()
-    slow = [*(Cpu(level) for level in lesser if level.arch in levels), *others]
+    slow = [*(Cpu(level) for level in lesser if level.arch in levels), *others, *more]
     return [
         pytest.param(backend, id=backend.name, marks=[pytest.mark.slow] * (backend in slow))
-        for backend in (Cpu(best), first, *slow, *gpu_backend.present(), *more)
+        for backend in (Cpu(best), first, *slow, *gpu_backend.present())
     ]

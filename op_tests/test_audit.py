@@ -130,6 +130,7 @@ SCRATCH = "float a[512]; for (int k = 0; k < 512; ++k) a[k] = x[i + k]; x[i] = a
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1150", "sm_90"])
+@pytest.mark.slow
 def test_a_spill_or_scratch_fails_the_audit(tmp_path, target):
     bodies = {"spill": SPILL, "roomy": SPILL, "scratch": SCRATCH}
     config = module_of(tmp_path, bodies, lambda name: 1024 if name == "spill" else 256)
@@ -235,6 +236,7 @@ __global__ void %s(float* x) { const int i = threadIdx.x; %s }
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "sm_90"])
+@pytest.mark.slow
 def test_the_fat_binary_of_each_vendor_unit_is_read(tmp_path, target):
     support.need_compiler(target, vendor=True)
     files = {

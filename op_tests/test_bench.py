@@ -99,6 +99,7 @@ selftest.preload = lambda name, device: None
         ("time.sleep(600)", ["no result after 2 s"]),
     ],
 )
+@pytest.mark.slow
 def test_the_selftest_reports_a_fault(monkeypatch, planted, lines):
     fault = f"rmsnorm.rmsnorm.rmsnorm = lambda *arguments: {planted}\n" if planted else ""
     monkeypatch.setattr(selftest, "CHILD", selftest.CHILD.replace("s.run", f"exec({SMALL_SELFTEST + fault!r}); s.run"))

@@ -247,6 +247,7 @@ library.dll.add((value := np.zeros(1, np.int32)).ctypes.data_as(loader.ctypes.c_
         assert "is not readable: Permission denied" in module.python(become, AITER_LITE_NO_JIT=1, check=False).stderr
 
 
+@pytest.mark.slow
 def test_a_cache_serves_another_venv_with_no_build_tool():
     support.need_compiler(target := "gfx942" if support.FULL else "cpu")
     printed = support.run(sys.executable, support.REPO / "scripts/check_relocation.py", "--target", target).stdout

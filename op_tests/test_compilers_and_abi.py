@@ -95,6 +95,7 @@ def symbols(path, option):
 
 
 @pytest.mark.parametrize("target", support.GFX_TARGETS)
+@pytest.mark.slow
 def test_hipcc_builds_a_library_that_needs_only_the_c_library(hipcc, target, tmp_path):
     entry = built(target, **hipcc)
     assert hipcc["HIPCXX"] in [compiler["command"][0] for compiler in entry.metadata["compilers"]]

@@ -219,6 +219,7 @@ def test_every_tile_with_every_grid(backend, dtype, rng, form):
 
 
 @pytest.mark.parametrize(("arch", "form"), [("gfx942", "w8a8"), ("gfx1030", "dense"), ("gfx1151", "int4")])
+@pytest.mark.slow
 def test_engines_that_the_usual_targets_do_not_reach(rng, arch, form):
     """e4m3fn on fnuz matrix instructions; pairs in place of matrix instructions; and whole rows in each lane."""
     check_every_tile(backends.Simulated(arch), F16 if arch == "gfx1030" else BF16, rng, form, splits=[0])

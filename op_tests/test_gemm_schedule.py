@@ -143,6 +143,7 @@ def test_never_deferring_gives_wrong_results_where_a_read_spans(mutant):
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.slow
 def test_the_machine_code_keeps_to_the_schedule(target):
     some = [] if support.FULL else ["--variant=bfloat16-*"]
     rows = gpu_modules.audited("gemm", "--target", target, *some, **gpu_modules.strict(target))

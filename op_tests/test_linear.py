@@ -110,6 +110,7 @@ UPSTREAM = {
 
 
 @pytest.mark.parametrize("kind", UPSTREAM)
+@pytest.mark.slow
 def test_the_shapes_of_upstream(backend, dtype, rng, kind):
     """A large weight repeats 37 rows. The simulator, and a default run, take fewer outputs of the largest."""
     most = 1 << (14 if backend.small else 31 if support.FULL else 20 if backend.name.startswith("cpu") else 28)

@@ -42,6 +42,7 @@ def test_the_tile_and_the_dot_product(backend, module, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("simulated", OTHER_LAYOUTS, ids=lambda backend: backend.name)
+@pytest.mark.slow
 def test_the_other_layouts(simulated, module, dtype):
     check_products(simulated, module, dtype)
 
@@ -61,6 +62,7 @@ def test_gfx90a_takes_subnormal_halves_for_zero(module):
 
 
 @pytest.mark.parametrize("target", [*dict.fromkeys([*support.GFX_TARGETS, "gfx1030", "gfx1250"]), "sm_90"])
+@pytest.mark.slow
 def test_each_target_gets_its_instructions(target):
     support.need_compiler(target)
     for row in gpu_modules.audited("matrix", "--config", CONFIG, "--target", target):

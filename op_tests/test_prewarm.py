@@ -136,6 +136,7 @@ def test_a_terminal_gets_a_progress_bar(warm):
 
 
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90"])
+@pytest.mark.slow
 def test_ccache_hits_across_caches_and_builds_are_reproducible(cold, target):
     support.need_compiler(target)
     if not shutil.which("ccache"):
@@ -204,6 +205,7 @@ def test_bench_build_counts_the_kernels_of_a_code_object(cold, target):
 
 
 @pytest.mark.parametrize(("target", "unit"), [("gfx90a", "axpy.hip"), ("sm_90", "axpy.cu")])
+@pytest.mark.slow
 def test_bench_build_counts_the_kernels_of_a_vendor_unit(cold, target, unit):
     support.need_compiler(target)
     if target == "gfx90a" and not shutil.which("hipcc"):

@@ -129,6 +129,7 @@ def test_hidden_sizes(backend, dtype, output):
         run_and_check(backend, (rows, n), dtype, output, "silu", seed=n)
 
 
+@pytest.mark.slow
 def test_sizes_that_fill_the_machine(backend):
     shapes = [(2600, 1024)] if backend.small else [(21000, 128), (1100, 5120), (70, 65536)]
     for shape, (output, source) in itertools.product(

@@ -43,6 +43,7 @@ def norms():
     return dict(np.load(path)) if path else record()
 
 
+@pytest.mark.slow
 def test_t5_mode_matches_transformers(backend, norms):
     weights, inputs, expected = (norms[name].view(ml_dtypes.bfloat16) for name in ("weights", "inputs", "outputs"))
     epsilon = float(norms["epsilon"])

@@ -79,6 +79,7 @@ def test_hidden_sizes(backend, dtype, add):
 @pytest.mark.parametrize(
     ("dtype", "add"), [(BF16, False), (BF16, True), (np.float32, False)], ids=["bf16", "add", "fp32"]
 )
+@pytest.mark.slow
 def test_sizes_that_fill_the_machine(backend, dtype, add):
     large = [(13000, 128), (3000, 576), (1600, 4096), (50, 65536), (9, 200_000), (1, 5_000_000)]
     for shape in [(1600, 1000)] if backend.small else large:

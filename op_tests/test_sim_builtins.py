@@ -175,6 +175,7 @@ def test_cvt_scalef32_pk8_fp4():
 
 @pytest.mark.parametrize("out_dtype", [test_quantize.FN, test_quantize.FNUZ, test_quantize.FP4])
 @pytest.mark.parametrize("arch", ["gfx942", "gfx1250"])
+@pytest.mark.slow
 def test_the_converts_that_the_usual_targets_do_not_take(arch, out_dtype):
     """Between them these two do each format both in hardware and in software."""
     test_quantize.test_converts_equal_ml_dtypes(backends.Simulated(arch), out_dtype, ml_dtypes.bfloat16)

@@ -78,6 +78,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_planted_fault(tmp_path, fault):
     name, pattern, replacement, outcomes = FAULTS[fault]
     for folder in (Path(aiter_lite.__file__).parent, Path(paths.ROOT, "csrc"), Path(paths.ROOT, "configs")):

@@ -367,6 +367,7 @@ def test_a_torch_device_on_rocm_is_a_hip_device(monkeypatch):
 
 
 @pytest.mark.parametrize("imports", ["aiter_lite as al, torch", "torch._dynamo, aiter_lite as al"])
+@pytest.mark.slow
 def test_a_new_process_needs_no_set_up(imports):
     support.python(f"""
 import {imports}

@@ -129,6 +129,7 @@ def test_a_folder_that_is_not_there_is_not_ignored(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(("arch", "kind"), [("gfx1151", "dense"), ("gfx942", "fp8-block"), ("gfx1030", "int4-128")])
+@pytest.mark.slow
 def test_tiles_that_the_usual_targets_do_not_reach(arch, kind):
     """wvSplitK's rows with K % 16 != 0; e4m3fn weights, untouched, on fnuz hardware; and a GPU with no matrix unit."""
     rng = np.random.default_rng(1)
